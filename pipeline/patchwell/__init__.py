@@ -1,0 +1,54 @@
+"""Turn tomograms and images into a zarr dataset that any trainer can stream."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from patchwell.errors import DatasetError, MissingItemError, OptionError, PatchwellError, SourceError
+
+if TYPE_CHECKING:
+    from patchwell.api import open, prepare
+    from patchwell.options import Options
+    from patchwell.points import Points
+    from patchwell.stats import Stats
+    from patchwell.stream.dataset import Dataset
+    from patchwell.stream.item import Item
+    from patchwell.stream.patches import Patches
+
+__all__ = [
+    "Dataset",
+    "DatasetError",
+    "Item",
+    "MissingItemError",
+    "OptionError",
+    "Options",
+    "Patches",
+    "PatchwellError",
+    "Points",
+    "SourceError",
+    "Stats",
+    "open",
+    "prepare",
+]
+
+# Loaded on first use, so that `patchwell --help` doesn't wait for numba.
+_HOMES = {
+    "Dataset": "stream.dataset",
+    "Item": "stream.item",
+    "Options": "options",
+    "Patches": "stream.patches",
+    "Points": "points",
+    "Stats": "stats",
+    "open": "api",
+    "prepare": "api",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'patchwell' has no attribute {name!r}")
+        return getattr(import_module(f"patchwell.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,70 @@
+"""The regular grid of patches that covers an item."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchwell.errors import OptionError
+from patchwell.geometry import Triple, triple
+from patchwell.wording import dimensions
+
+Sides = int | Sequence[int]
+
+
+def whole_number(name: str, value: int, least: int) -> int:
+    if not isinstance(value, Integral) or value < least:
+        raise OptionError(f"{name}={value!r}: must be a whole number, {least} or more")
+    return int(value)
+
+
+def per_axis(name: str, value: Sides, ndim: int, *, positive: bool = True) -> tuple[int, ...]:
+    """One whole number for each axis, from one number or from `ndim` of them."""
+    given = np.asarray(value, dtype=object).ravel().tolist()
+    if len(given) not in (1, ndim) or not all(isinstance(side, Integral) for side in given):
+        axes = ", ".join("zyx"[-ndim:])
+        raise OptionError(f"{name}={value!r}: the items are {ndim}D, so give one whole number or {ndim} ({axes})")
+    if positive and min(given) < 1:
+        raise OptionError(f"{name}={value!r}: must be at least 1")
+    return tuple(int(side) for side in given) * (ndim // len(given))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Patches of `size`, `stride` apart. The last on each axis moves back to end at the item's edge."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def checked(cls, size: Sides, stride: Sides | None, ndim: int, size_name: str = "size") -> "Grid":
+        sides = per_axis(size_name, size, ndim)
+        steps = sides if stride is None else per_axis("stride", stride, ndim)
+        if any(step > side for step, side in zip(steps, sides, strict=True)):
+            raise OptionError(
+                f"a stride of {dimensions(steps)} leaves gaps between patches of {dimensions(sides)}; "
+                "make `stride` no larger than the patch"
+            )
+        return cls(sides, steps)
+
+    def starts(self, extent: Triple) -> list[NDArray[np.int64]]:
+        """Where patches start along z, y and x."""
+        lasts = [max(length - side, 0) for length, side in zip(extent, triple(self.size), strict=True)]
+        return [
+            np.append(np.arange(0, last, step), last) for last, step in zip(lasts, triple(self.stride), strict=True)
+        ]
+
+    def origins(self, extent: Triple) -> NDArray[np.int64]:
+        """The (N, ndim) first corners, in C order."""
+        corners = np.stack(np.meshgrid(*self.starts(extent), indexing="ij"), axis=-1)
+        return corners.reshape(-1, 3)[:, -len(self.size) :]
+
+    def counts(self, extents: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The number of patches along each axis, for (N, ndim) shapes."""
+        return np.asarray(1 - (-self.last_origins(extents) // self.stride))
+
+    def last_origins(self, extents: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The furthest that a patch can start. It is 0 in an item smaller than the patch."""
+        return np.asarray(np.maximum(extents - self.size, 0))

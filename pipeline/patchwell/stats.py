@@ -1,0 +1,55 @@
+"""Per-channel statistics, which merge without reading a voxel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from patchwell.errors import OptionError
+from patchwell.quantiles import Floats, Quantiles
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """One value a channel in each field, or one row of them an item. `count` is of finite values."""
+
+    count: NDArray[np.int64]
+    non_finite: NDArray[np.int64]
+    mean: Floats
+    std: Floats
+    min: Floats
+    max: Floats
+
+    def pooled(self) -> "Moments":
+        """Merge the rows into the moments of all their values together."""
+        count = self.count.sum(axis=0)
+        low, high = self.min.min(axis=0), self.max.max(axis=0)
+        shares = self.count / count
+        # Clipping keeps the std of constant data at exactly zero.
+        mean = np.clip((shares * self.mean).sum(axis=0), low, high)
+        variance = (shares * (self.std**2 + (self.mean - mean) ** 2)).sum(axis=0)
+        return Moments(count, self.non_finite.sum(axis=0), mean, np.sqrt(variance), low, high)
+
+
+@dataclass(frozen=True, eq=False)
+class Stats(Moments):
+    """Statistics of the source's values, one for each channel.
+
+    `count`, `mean`, `std`, `min`, `max` and `percentile` leave out NaN and infinity, which
+    `non_finite` counts.
+    """
+
+    _load_quantiles: Callable[[], list[Quantiles]] = field(repr=False)
+
+    @cached_property
+    def _quantiles(self) -> list[Quantiles]:
+        return self._load_quantiles()
+
+    def percentile(self, q: ArrayLike) -> Floats:
+        """The `q`-th percentile (0 to 100) of each channel: shape (C,), or (len(q), C) for several."""
+        wanted = np.asarray(q, dtype=np.float64)
+        if not ((wanted >= 0) & (wanted <= 100)).all():
+            raise OptionError(f"q={q!r}: a percentile lies between 0 and 100")
+        return np.stack([channel.percentile(wanted) for channel in self._quantiles], axis=-1)

@@ -1,0 +1,69 @@
+"""Lengths and byte sizes, as people write them."""
+
+import math
+import re
+from dataclasses import dataclass
+
+VOXEL = "vox"
+ANGSTROMS = {"angstrom": 1.0, "nm": 10.0, "um": 1e4, "mm": 1e7, "cm": 1e8, "m": 1e10}
+SI_NAMES = {"nm": "nanometer", "um": "micrometer", "mm": "millimeter", "cm": "centimeter", "m": "meter"}
+
+_SPELLINGS = {
+    **{unit: unit for unit in ANGSTROMS},
+    **{name: unit for unit, name in SI_NAMES.items()},
+    **{name.replace("meter", "metre"): unit for unit, name in SI_NAMES.items()},
+    **dict.fromkeys(("a", "å", "ang", "angst", "ångström"), "angstrom"),
+    **dict.fromkeys(("micron", "\N{GREEK SMALL LETTER MU}m"), "um"),
+    **dict.fromkeys(("vox", "voxel", "px", "pix", "pixel"), VOXEL),
+}
+_DECIMAL_PREFIXES = ("", "k", "M", "G", "T")
+
+
+def unit_named(text: str) -> str | None:
+    """The usual name of a unit, or None if `text` is no unit."""
+    folded = text.strip().casefold()
+    return _SPELLINGS.get(folded) or (_SPELLINGS.get(folded.removesuffix("s")) if len(folded) > 3 else None)
+
+
+@dataclass(frozen=True)
+class Spacing:
+    """A voxel's size along (z,) y, x. Some headers give sizes but no unit."""
+
+    sizes: tuple[float, ...]
+    unit: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Spacing":
+        """Read `10A`, `5,0.45,0.45mm` or `5mm,450um,450um`."""
+        lengths = [re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)", piece) for piece in text.split(",")]
+        found = [(float(length[1]), length[2].strip()) for length in lengths if length]
+        units = [unit_named(name or found[-1][1]) or "" for _, name in found]
+        if len(found) < len(lengths) or len(found) > 3 or not set(units) <= set(ANGSTROMS):
+            raise ValueError("expected one to three lengths with a unit, such as 10A or 5,0.45,0.45mm")
+        sizes = tuple(convert(size, unit, units[-1]) for (size, _), unit in zip(found, units, strict=True))
+        if not all(0 < size < math.inf for size in sizes):
+            raise ValueError("lengths must be above zero")
+        return cls(sizes, units[-1])
+
+    def for_axes(self, ndim: int) -> "Spacing | None":
+        """One size an axis, or None if the number of sizes doesn't suit `ndim`."""
+        sizes = self.sizes * ndim if len(self.sizes) == 1 else self.sizes
+        return Spacing(sizes, self.unit) if len(sizes) == ndim else None
+
+
+def convert(length: float, unit: str, to: str) -> float:
+    return length if unit == to else length * ANGSTROMS[unit] / ANGSTROMS[to]
+
+
+def parse_bytes(text: str) -> int:
+    """Read `1GB`, `512 MiB` or a plain count."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if not match:
+        raise ValueError("expected a size such as 1GB or 512MiB")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def format_bytes(count: float) -> str:
+    power = sum(count >= 999.5 * 1000**below for below in range(len(_DECIMAL_PREFIXES) - 1))
+    return f"{count / 1000**power:.3g} {_DECIMAL_PREFIXES[power]}B"

@@ -1,0 +1,30 @@
+"""Phrases that messages share."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    """List the first few names, so that a message stays short on a large dataset."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def dimensions(shape: Iterable[float]) -> str:
+    return "×".join(f"{side:g}" for side in shape)
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that puts TS_2 before TS_10."""
+    pieces = re.split(r"([0-9]+)", name)
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
