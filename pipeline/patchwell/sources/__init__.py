@@ -1,0 +1,1 @@
+"""Finding input files and reading them in blocks, one module a format."""

@@ -1,0 +1,130 @@
+"""zarr 2 and 3 arrays, and the full-resolution level of OME-Zarr images."""
+
+import itertools
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchwell.geometry import ceil_div
+from patchwell.sources.header import PIECE_BYTES, Header, Region, UnreadableError, region_shape
+from patchwell.units import ANGSTROMS, convert, unit_named
+
+SUFFIXES = (".zarr", ".ome.zarr")
+
+_AXIS_NAMES = {"z": "z", "y": "y", "x": "x", "c": "c", "channel": "c", "t": "t", "time": "t", "n": "n"}
+
+
+def is_image(folder: Path) -> bool:
+    """Whether a folder is one input. A plain zarr group isn't: it is searched like any folder."""
+    try:
+        node = _node(folder)
+    except (OSError, ValueError):
+        return True  # Reading it will name the damage.
+    return node.get("node_type") == "array" or bool(_multiscales(node))
+
+
+def read_headers(path: Path) -> list[Header]:
+    multiscales = _multiscales(_node(path))
+    if not multiscales:
+        array, names, notes = _open(path)
+        return [Header(array, _letters(names), notes=notes)]
+
+    image = multiscales[0]
+    level = image["datasets"][0]
+    if not _node(path / level["path"]):
+        raise UnreadableError(f"its full-resolution array ({level['path']}/) is missing")
+    array, _, notes = _open(path / level["path"])
+    # OME-Zarr 0.3 has bare names, and earlier versions always have five axes.
+    axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
+    names = [axis["type"] if axis.get("type") in ("channel", "time") else axis["name"] for axis in axes]
+    letters = _letters(names)
+    if len(axes) != len(array.shape):
+        return [Header(array, notes=notes)]
+    spatial = [letter for letter in letters or "" if letter in "zyx"]
+    if spatial != sorted(spatial, reverse=True):
+        notes += (f"the axes are declared as {letters} and were reordered; pass `axes` if that is wrong",)
+    return [Header(array, letters, *_spacing(axes, [level, image]), notes=notes)]
+
+
+def _node(folder: Path) -> dict[str, Any]:
+    """A folder's zarr metadata in the shape that version 3 gives it; empty if it has none."""
+    if (folder / "zarr.json").is_file():
+        return dict(json.loads((folder / "zarr.json").read_bytes()))
+    if (folder / ".zarray").is_file():
+        return {"node_type": "array"}
+    if (folder / ".zattrs").is_file():
+        return {"node_type": "group", "attributes": json.loads((folder / ".zattrs").read_bytes())}
+    return {}
+
+
+def _multiscales(node: dict[str, Any]) -> list[Any]:
+    attributes = node.get("attributes", {})
+    return list(attributes.get("ome", attributes).get("multiscales", []))
+
+
+def _letters(names: list[Any]) -> str | None:
+    letters = "".join(_AXIS_NAMES.get(str(name).lower(), "?") for name in names)
+    return letters if "x" in letters and "y" in letters else None
+
+
+def _spacing(axes: list[Any], holders: list[Any]) -> tuple[tuple[float | None, ...], str | None]:
+    scale = np.ones(len(axes))
+    for holder in holders:
+        for transform in holder.get("coordinateTransformations") or []:
+            scale *= transform.get("scale", 1)
+    units = [unit_named(axis.get("unit") or "") or "" for axis in axes]
+    physical = [unit for unit in units if unit in ANGSTROMS]
+    if not physical:
+        # A scale is compulsory, so writers that know none put ones.
+        return (() if (scale == 1).all() else tuple(scale.tolist())), None
+    steps = zip(scale.tolist(), units, strict=True)
+    return tuple(convert(size, unit, physical[-1]) if unit in physical else None for size, unit in steps), physical[-1]
+
+
+def _zarr_array(path: Path) -> Any:
+    import zarr  # Slow to import, and most runs have no zarr source.
+
+    return zarr.open_array(path, mode="r")
+
+
+def _open(path: Path) -> tuple["ChunkedArray", list[Any], tuple[str, ...]]:
+    array = _zarr_array(path)
+    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", [])
+    expected = math.prod(map(ceil_div, array.shape, array.shards or array.chunks))
+    stored = sum(not name.startswith((".", "zarr.json")) for _, _, files in os.walk(path) for name in files)
+    notes = ("some chunks are absent and read as the fill value; is the copy whole?",) if stored < expected else ()
+    return ChunkedArray(path, array.shape, array.dtype, array.chunks), list(names), notes
+
+
+@dataclass(frozen=True)
+class ChunkedArray:
+    path: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    grain: tuple[int, ...]
+
+    def read(self, region: Region) -> NDArray[Any]:
+        # zarr decodes all the chunks of a request side by side, so only small requests bound its memory.
+        array = _zarr_array(self.path)
+        out = np.empty(region_shape(region), self.dtype)
+        cuts = [
+            itertools.pairwise([run.start, *range((run.start // side + 1) * side, run.stop, side), run.stop])
+            for run, side in zip(region, self._piece(), strict=True)
+        ]
+        for piece in itertools.product(*cuts):
+            within = [slice(low - run.start, high - run.start) for (low, high), run in zip(piece, region, strict=True)]
+            out[tuple(within)] = array[tuple(slice(low, high) for low, high in piece)]
+        return out
+
+    def _piece(self) -> list[int]:
+        piece = list(self.grain)
+        for axis in reversed(range(len(piece))):
+            room = max(PIECE_BYTES // (math.prod(piece) * self.dtype.itemsize), 1)
+            piece[axis] *= min(room, ceil_div(self.shape[axis], piece[axis]))
+        return piece
