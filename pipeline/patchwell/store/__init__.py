@@ -1,0 +1,1 @@
+"""The on-disk format (docs/format.md), and the only code that knows it."""

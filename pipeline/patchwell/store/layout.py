@@ -1,0 +1,69 @@
+"""How an item's voxels are cut into shards and chunks."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from patchwell.geometry import Box, Geometry, Triple, ceil_div, round_up, triple
+
+_CHUNKS = {3: (16, 16, 64), 2: (1, 64, 64)}
+_PADDING_ALLOWED = 0.05
+_SHARD_VALUES = 2**25
+_MOST_SHARD_VALUES = 2**27
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A shard holds every channel of its box; a chunk holds one."""
+
+    extent: Triple
+    channels: int
+    chunk: Triple
+    shard: Triple
+
+    @classmethod
+    def choose(cls, geometry: Geometry, grain: Triple) -> "Layout":
+        """Shards cover whole grains of the source, so that no two tasks decode the same one."""
+        extent = geometry.extent
+        chunk = triple(map(_chunk_side, extent, _CHUNKS[geometry.ndim]))
+        shard = [round_up(min(side, length), step) for side, length, step in zip(grain, extent, chunk, strict=True)]
+        for axis in (1, 0, 2):
+            while geometry.channels * math.prod(shard) > _MOST_SHARD_VALUES and shard[axis] > chunk[axis]:
+                shard[axis] = round_up(shard[axis] // 2, chunk[axis])
+        for axis in (2, 1, 0):
+            units = ceil_div(extent[axis], shard[axis])
+            room = max(_SHARD_VALUES // (geometry.channels * math.prod(shard)), 1)
+            shard[axis] *= _even_share(units, room)
+        return cls(extent, geometry.channels, chunk, triple(shard))
+
+    @cached_property
+    def shards(self) -> list[Box]:
+        """The voxels of each shard, in the order that numbers them."""
+        return list(Box((0, 0, 0), self.extent).split(self.shard))
+
+    @cached_property
+    def index_shape(self) -> tuple[int, ...]:
+        """A shard's index: an offset and a length for each channel and chunk."""
+        return (self.channels, *map(ceil_div, self.shard, self.chunk), 2)
+
+    @cached_property
+    def _shard_counts(self) -> Triple:
+        return triple(map(ceil_div, self.extent, self.shard))
+
+    def shards_touching(self, origin: Triple, size: Triple) -> list[int]:
+        depths, rows, columns = (
+            range(max(start, 0) // side, min(ceil_div(start + length, side), count))
+            for start, length, side, count in zip(origin, size, self.shard, self._shard_counts, strict=True)
+        )
+        _, height, width = self._shard_counts
+        return [(z * height + y) * width + x for z in depths for y in rows for x in columns]
+
+
+def _chunk_side(length: int, usual: int) -> int:
+    """The usual side, or a shorter one where the last chunk would be mostly padding."""
+    return usual if round_up(length, usual) <= length * (1 + _PADDING_ALLOWED) else _even_share(length, usual)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal pieces, of `most` at the largest, that cover `total`."""
+    return ceil_div(total, ceil_div(total, most))
