@@ -1,0 +1,1 @@
+"""Making a dataset: plan, convert, index, publish."""
