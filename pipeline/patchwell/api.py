@@ -1,0 +1,30 @@
+"""The two ways to get a dataset."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from patchwell.store.versions import Version
+from patchwell.stream.dataset import Dataset
+
+
+def open(path: str | os.PathLike[str], version: str | None = None) -> Dataset:
+    """Open a prepared dataset at its current version, or at the one named. Raises `DatasetError`."""
+    return Dataset(Version(Path(path).expanduser().resolve(), version))
+
+
+def prepare(source: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any) -> Dataset:
+    """Convert a file, folder or glob into the dataset `output`, and open it.
+
+    The keyword arguments are the fields of `Options`. What deserves a look, such as items without
+    picks, is logged as warnings. Raises `OptionError`, `SourceError` or `DatasetError`.
+    """
+    # Imported here, so that streaming loads neither Dask nor the readers.
+    from patchwell.build.run import Stages
+    from patchwell.options import parse_options
+
+    outcome = Stages().run(source, output, parse_options(options))
+    for note in outcome.notes:
+        logging.getLogger("patchwell").warning(note)
+    return Dataset(outcome.version)

@@ -1,0 +1,1 @@
+"""Reading a dataset: items, patches and batches."""
