@@ -1,0 +1,3 @@
+from patchwell_flows.cli import main
+
+main()

@@ -1,0 +1,12 @@
+"""The result of a run as plain values, the same from the flow and from the command."""
+
+from dataclasses import asdict
+from typing import Any
+
+from patchwell.build.publish import Outcome
+from patchwell.tools.summary import summarise
+
+
+def report_of(outcome: Outcome) -> dict[str, Any]:
+    run = {"converted": outcome.converted, "published": outcome.published, "notes": list(outcome.notes)}
+    return asdict(summarise(outcome.version)) | run

@@ -1,0 +1,63 @@
+"""Running `prepare` for the command: directly, or as the Prefect flow."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+
+from patchwell.build.run import Stages
+from patchwell.build.workers import Progress
+from patchwell.errors import PatchwellError
+from patchwell.options import Options
+from patchwell_flows.report import report_of
+from patchwell_flows.server import configure_for_command, configured_api
+
+
+def run_prepare(source: str, output: str, options: Options, as_flow: bool) -> dict[str, Any]:
+    configure_for_command(as_flow)
+    api = configured_api()
+    if not (as_flow or api):
+        with _progress_bar("Reading headers") as progress:
+            return report_of(Stages().run(source, output, options, progress))
+
+    with _progress_bar("Starting the Prefect flow") as progress:
+        from patchwell_flows.prepare import prepare_dataset, progress_listener
+
+        if api:
+            _check_reachable()
+        progress_listener.set(progress)
+        return prepare_dataset(source, output, options)
+
+
+def _check_reachable() -> None:
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as client:
+        if client.api_healthcheck() is not None:
+            address = client.api_url.copy_with(username=None, password=None)
+            raise PatchwellError(
+                f"the configured Prefect API, {address}, doesn't answer; "
+                "start it, or set PREFECT_API_URL to nothing to run without it"
+            )
+
+
+@contextmanager
+def _progress_bar(first_stage: str) -> Iterator[Progress]:
+    console = Console(stderr=True)
+    columns = (
+        bars.TextColumn("{task.description}"),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
+        bar = display.add_task(first_stage, total=None)
+
+        def update(stage: str, done: int, total: int) -> None:
+            if not done:  # A new stage has a pace of its own.
+                display.reset(bar)
+            display.update(bar, description=stage, completed=done, total=total)
+
+        yield update

@@ -1,0 +1,51 @@
+"""Which Prefect server a run uses. Prefect reads its settings on import, so this module doesn't import it."""
+
+import os
+from pathlib import Path
+
+
+def keep_prefect_local() -> None:
+    """Defaults for the temporary server that a flow starts when no API is configured."""
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+    # Its first start takes most of the 20 s that Prefect allows.
+    os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
+
+
+def configured_api() -> str | None:
+    """The Prefect API that the environment, a profile or a settings file names."""
+    if "PREFECT_API_URL" in os.environ:
+        return os.environ["PREFECT_API_URL"] or None
+    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
+    profiles = Path(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml"))
+    if not (
+        Path("prefect.toml").is_file()
+        or _mentions(Path("pyproject.toml"), b"tool.prefect")
+        or any(_mentions(file, b"prefect_api_url") for file in (profiles, Path(".env")))
+    ):
+        return None
+    from prefect.settings import get_current_settings
+
+    return get_current_settings().api.url
+
+
+def _mentions(file: Path, word: bytes) -> bool:
+    try:
+        return word in file.read_bytes().lower()
+    except OSError:
+        return False
+
+
+def configure_for_command(force_flow: bool) -> None:
+    """Settings for a flow that the command may run in its own process."""
+    # The command shows progress and errors itself; the logs still reach the server.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "true")
+    if force_flow and os.environ.get("PREFECT_API_URL") == "":  # Prefect would try to send its events there.
+        del os.environ["PREFECT_API_URL"]
+
+
+def isolated_environment(home: Path) -> dict[str, str]:
+    """For a child process, run in `home`, that must use a temporary server whatever the user has configured."""
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    return plain | {"PREFECT_HOME": str(home)}

@@ -1,0 +1,1 @@
+"""Helpers around a dataset that building and streaming do not need."""
