@@ -1,5 +1,6 @@
 """The `patchwell` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import io
 import json
 import sys
 from dataclasses import asdict
@@ -66,6 +67,8 @@ def demo(
 
 def main() -> None:
     """Exits with 0 when done, 1 for bad data or a failed run, and 2 for bad usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale can't show is no reason to fail.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="patchwell")
     except PatchwellError as error:

@@ -1,7 +1,7 @@
 """Matching the `points` option's files to items, and giving classes their ids."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +49,10 @@ def match_points(items: Mapping[str, Geometry], options: Options, known_classes:
 
     unlabelled = [item for item in items if item not in points]
     moved = [name for number, name in enumerate(known_classes) if ids.get(name, number) != number]
+    spellings = Counter(name.casefold() for name in classes)
+    alike = [name for name in classes if spellings[name.casefold()] > 1]
     notes = {
+        f"these classes differ only in letter case: {some(alike)}": alike,
         f"{counted(outside, 'point')} outside the volume: kept, but never sampled": outside,
         f"{counted(len(unlabelled), 'item')} without a pick list: {some(unlabelled)}": unlabelled,
         f"picks that match no item were left out: {some(matcher.unmatched)}": matcher.unmatched,

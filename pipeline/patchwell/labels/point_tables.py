@@ -125,7 +125,8 @@ def _column(table: Table, header: list[str], option: str, given: str | None, usu
 def _by_position(table: Table, options: Options) -> tuple[list[Row], _Columns]:
     if options.id_column or options.label_column:
         raise SourceError(f"{table.path}: it has no header with x and y, so its columns have no names")
-    first = next((at for at, row in enumerate(table.rows) if sum(map(is_number, row.cells)) >= 2), len(table.rows))
+    looks_like_data = [is_number(row.cells[0]) or sum(map(is_number, row.cells)) >= 2 for row in table.rows]
+    first = [*looks_like_data, True].index(True)
     titles, rows = table.rows[:first], table.rows[first:]
     if not rows:
         if titles:

@@ -97,8 +97,13 @@ def _open(path: Path) -> tuple["ChunkedArray", list[Any], tuple[str, ...]]:
     array = _zarr_array(path)
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", [])
     expected = math.prod(map(ceil_div, array.shape, array.shards or array.chunks))
-    stored = sum(not name.startswith((".", "zarr.json")) for _, _, files in os.walk(path) for name in files)
-    notes = ("some chunks are absent and read as the fill value; is the copy whole?",) if stored < expected else ()
+    files = [Path(folder, name) for folder, _, held in os.walk(path) for name in held]
+    chunks = [file for file in files if not file.name.startswith((".", "zarr.json"))]
+    for chunk in chunks:
+        if not chunk.stat().st_size:  # zarr would read an empty shard as the fill value.
+            raise UnreadableError(f"it is cut short: {chunk} is empty")
+
+    notes = ("absent chunks read as the fill value; is the copy whole?",) if len(chunks) < expected else ()
     return ChunkedArray(path, array.shape, array.dtype, array.chunks), list(names), notes
 
 
