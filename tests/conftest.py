@@ -1,0 +1,50 @@
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before Prefect is imported: no user settings, and nothing that contacts another host.
+_PREFECT_HOME = tempfile.TemporaryDirectory(prefix="patchwell-tests-")
+for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    del os.environ[_name]
+os.environ.update(PREFECT_HOME=_PREFECT_HOME.name, PREFECT_SERVER_ANALYTICS_ENABLED="false", DO_NOT_TRACK="1")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    _PREFECT_HOME.cleanup()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def real():
+    if not os.environ.get("PATCHWELL_REAL_DATA"):
+        pytest.skip("PATCHWELL_REAL_DATA is not set")
+    return Path(os.environ["PATCHWELL_REAL_DATA"])
+
+
+@pytest.fixture(scope="session")
+def manifest(real):
+    entries = json.loads((real / "manifest.json").read_text())["entries"]
+    return {entry["path"]: entry["expected"] for entry in entries}
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Give small volumes the many shards and tiles that large ones have."""
+    monkeypatch.setattr("patchwell.store.layout._SHARD_VALUES", 2**15)
+    monkeypatch.setattr("patchwell.store.layout._MOST_SHARD_VALUES", 2**15)
+    monkeypatch.setattr("patchwell.build.blocks._TILE_VALUES", 2**10)
+    monkeypatch.setattr("patchwell.store.patch_index._BOX_VALUES", 2**10)

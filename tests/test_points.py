@@ -1,0 +1,177 @@
+import numpy as np
+import pytest
+
+import patchwell as pw
+from making import noise, write_mrc
+from patchwell.labels.point_tables import read_point_table
+
+PLAIN = "experiment,particle_type,x,y,z\nTS 1,é ribo,30.5,20.25,10\nTS 1,ferritin,1003,2,1.5\n"
+SAVED = {
+    "plain": PLAIN.encode(),
+    "bom and crlf": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": PLAIN.replace("\n", "\r").encode(),
+    "windows": PLAIN.encode("cp1252"),
+    "unicode text": PLAIN.replace(",", "\t").encode("utf-16"),
+    "german": PLAIN.replace(",", ";").replace(".", ",").encode(),
+    "german grouped": PLAIN.replace(",", ";").replace(".", ",").replace("1003", "1.003,0").encode(),
+    "grouped": PLAIN.replace("1003", '"1,003"').encode(),
+    "spaced": PLAIN.replace(",", " , ").encode(),
+    "title and blanks": ("sep=,\nPicks, 2 in all\n,,,,\n" + PLAIN.replace("\n", ",\n\n")).encode(),
+    "capitals": PLAIN.replace("experiment,particle_type,x,y,z", "Experiment,Particle Type,X,Y,Z").encode(),
+    "comments": ("# " + PLAIN + "# the end\n").encode(),
+    "joined": (PLAIN.replace("10\n", "10\nexperiment,particle_type,x,y,z\n")).encode(),
+    "reordered": ",z,Pos X,score,y,class,run\n0,10,30.5,.9,20.25,é ribo,TS 1\n1,1.5,1003,,2,ferritin,TS 1".encode(),
+}
+
+
+def read(tmp_path, content, **options):
+    (tmp_path / "picks.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_point_table(tmp_path / "picks.csv", pw.Options(**options), lambda name: name == "TS_1")
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
+    table = read(tmp_path, SAVED[name])
+    assert table.coords.tolist() == [[10, 20.25, 30.5], [1.5, 2, 1003]]
+    assert (table.items, table.classes) == (["TS 1", "TS 1"], ["é ribo", "ferritin"])
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("3.5,2,1", {}),
+        ("  3.5e0   2\t1\n", {}),
+        ("3,5;2;1", {}),
+        ("My picks\n3.5,2,1", {}),
+        ("# z y x\n1 2 3.5", {}),
+        ("index,axis-0,axis-1,axis-2\n0,1,2,3.5", {}),
+        ("1,2,3.5", {"point_axes": "zyx"}),
+        ("slice,row,col\n1,2,3.5", {"point_axes": "zyx"}),
+        ("ribo 3.5 2 1 0.9", {"point_axes": "cxyz_"}),
+    ],
+)
+def test_column_orders(tmp_path, content, options):
+    assert read(tmp_path, content, **options).coords.tolist() == [[1, 2, 3.5]]
+
+
+def test_a_column_that_names_items_is_found_under_any_name(tmp_path):
+    assert read(tmp_path, "x,y,z,where\n1,2,3,TS_1\n1,2,3,TS_2").items == ["TS_1", "TS_2"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        ("x,y,z\n1,2,3\n1,two,3", {}, "line 3: 'two' is not a coordinate"),
+        ("x,y,z\n1,2,nan", {}, "line 2: 'nan' is not a coordinate"),
+        ("x,y,z\n#N/A,2,3", {}, "line 2: '#N/A' is not a coordinate"),
+        ("x,y,z\n1,2", {}, "line 2: '' is not a coordinate"),
+        ("x,y,z\n1,5,2,5,3,5", {}, "line 2: 6 cells"),
+        ("x;y;z\n1,5;2.5;3", {}, "line 2: '1,5' is not a coordinate"),
+        ("x;y;z\n1.234;250;3", {}, "decimals or for thousands"),
+        ("x,y,z,class\n1,2,3,", {}, "line 2: the class is blank"),
+        ("x,x,y,z\n1,2,3,4", {}, "one column an axis"),
+        ("x,y,z,kind\n1,2,3,a", {"label_column": "kinds"}, "did you mean 'kind'"),
+        ("1,2,3\n1,2", {}, "line 2: expected 3 cells"),
+        ("1,oops,?\n1,2,3", {"point_axes": "xyz"}, "line 1"),
+        ("1 1 2 3", {}, "pass `point_axes`"),
+        ("slice,row,col\n1,2,3", {}, "pass `point_axes`"),
+        ("Dear diary", {}, "neither a header"),
+        (b"PK\x03\x04\x00\x00", {}, "not a text table"),
+    ],
+)
+def test_unclear_tables_are_refused(tmp_path, content, options, cause):
+    with pytest.raises(pw.SourceError, match=rf"picks\.csv.*{cause}"):
+        read(tmp_path, content, **options)
+
+
+@pytest.fixture
+def prepare(tmp_path, rng):
+    for name in ("TS_1", "TS_1.5", "TS_10"):
+        write_mrc(tmp_path / "raw" / f"{name}.mrc", noise(rng), (10.0, 10.0, 20.0))
+
+    def prepare(files, **options):
+        for name, text in files.items():
+            (tmp_path / "picks" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "picks" / name).write_text(text)
+        return pw.prepare(tmp_path / "raw", tmp_path / "out", points=tmp_path / "picks", **options)
+
+    return prepare
+
+
+def named(dataset):
+    return {
+        item.id: None if item.points is None else [dataset.classes[number] for number in item.points.classes]
+        for item in dataset
+    }
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"TS_1.csv": "1,2,3", "ts_1.5_picks.txt": "", "README.txt": "Hi"}, (["particle"], [], None)),
+        ({"TS_1/a.csv": "1,2,3", "TS_1/b.csv": "1,2,3", "TS_10/b.csv": "x,y,z"}, (["a", "b"], None, [])),
+        ({"a/TS_1.5.csv": "1,2,3", "b/TS_1.5.mrc.csv": "1,2,3"}, (None, ["a", "b"], None)),
+        ({"all.csv": "x,y,z,tomo,label\n1,2,3,C:\\d\\TS_10.mrc,007\n1,2,3,TS_1.5,2"}, (None, ["2"], ["007"])),
+    ],
+)
+def test_files_find_their_items(prepare, files, expected):
+    assert named(prepare(files)) == dict(zip(("TS_1", "TS_1.5", "TS_10"), expected, strict=True))
+
+
+def test_what_does_not_pair_is_reported(prepare, caplog):
+    prepare({"TS_1.csv": "x,y,z,class\n1,2,3,ribo\n1,2,3,Ribo", "TS_1_2.csv": "1,2,3"})
+    assert "differ only in letter case: Ribo, ribo" in caplog.text
+    assert "2 items without a pick list: TS_1.5, TS_10" in caplog.text
+    assert "match no item were left out: TS_1_2.csv" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("300,200,100", {"point_units": "Å"}),
+        ("30,20,10", {"point_units": "nm"}),
+        ("x (nm),y (nm),z (nm)\n30,20,10", {}),
+        ("120,80,40", {"point_spacing": "2.5A"}),
+    ],
+)
+def test_units(prepare, text, options):
+    assert prepare({"TS_1.csv": text}, **options)["TS_1"].points.coords.tolist() == [[5, 20, 30]]
+
+
+def test_a_few_strays_are_kept_and_counted(prepare, caplog):
+    assert len(prepare({"TS_1.csv": "1,2,3\n" * 9 + "-7,2,3"})["TS_1"].points) == 10
+    assert "1 point outside" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "cause"),
+    [
+        ({"TS_1.csv": "300,200,100"}, {}, "would fit with point_units=angstrom"),
+        ({"TS_1.csv": "5,25,35"}, {}, "would fit with .*point_axes=zyx"),
+        ({"TS_1.csv": "1,2,3\n" * 99, "TS_10.csv": "9000,2,3\n" * 5}, {}, "outside TS_10 .* another binning"),
+        ({"TS_1.csv": "1,2"}, {}, "have 2 axes, but TS_1 is 3D"),
+        ({"other.csv": "1,2,3"}, {}, "no picks match an item"),
+        ({"TS_1.csv": "1,2,3", "TS_1.txt": "1,2,3"}, {}, "also holds particle picks"),
+        ({"TS_1.json": "{}"}, {}, "no table of points"),
+        ({"TS_1/ribosome.csv": "1,2,3"}, {"classes": "ribosom"}, "did you mean 'ribosome'"),
+        ({"TS_1/background.csv": "1,2,3"}, {}, "name of class 0"),
+    ],
+)
+def test_mistakes_are_caught_before_converting(prepare, tmp_path, files, options, cause):
+    with pytest.raises(pw.PatchwellError, match=cause):
+        prepare(files, **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_physical_units_need_a_voxel_size(prepare, tmp_path, rng):
+    write_mrc(tmp_path / "raw/TS_1.mrc", noise(rng), 0.0)
+    with pytest.raises(pw.SourceError, match="pass `spacing`"):
+        prepare({"TS_1.csv": "30,20,10"}, point_units="A")
+    np.testing.assert_allclose(prepare({}, point_units="A", spacing="0.5nm")["TS_1"].points.coords, [[2, 4, 6]])
+
+
+def test_class_ids_only_grow_unless_classes_is_given(prepare):
+    assert prepare({"TS_1/m.csv": "1,2,3"}).classes == ["background", "m"]
+    assert prepare({"TS_1/a.csv": "1,2,3", "TS_1/z.csv": "1,2,3"}).classes == ["background", "m", "a", "z"]
+    dataset = prepare({}, classes=["z", "a"])
+    assert (dataset.classes, named(dataset)["TS_1"]) == (["background", "z", "a"], ["a", "z"])

@@ -1,0 +1,146 @@
+"""The fast path against zarr-python, and against shards that lie."""
+
+import json
+import mmap
+import os
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import patchwell as pw
+from making import crop, noise, prepare_array, run_python, shard_files, through_zarr
+from patchwell.store.gather import gather
+
+DTYPES = [f"{kind}{size}" for kind in "ui" for size in (1, 2, 4, 8)] + ["f2", "f4", "f8"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_any_box_reads_as_through_zarr(tmp_path_factory, small_shards, dtype, data):
+    shape = data.draw(st.tuples(st.integers(1, 40), st.integers(1, 70), st.integers(1, 140)), "shape")
+    channels = data.draw(st.integers(1, 3), "channels")
+    stored = data.draw(st.sampled_from(["keep", "auto"]), "stored")
+    rng = np.random.default_rng(shape)
+    if dtype[0] == "f":
+        values = (rng.standard_normal((channels, *shape)) * 10.0 ** rng.integers(-5, 3)).astype(dtype)
+    else:
+        values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (channels, *shape), dtype, endpoint=True)
+    dataset = prepare_array(tmp_path_factory.mktemp("any"), values, "czyx", dtype=stored)
+    item, expected = dataset[0], through_zarr(dataset[0])
+    if stored == "keep":
+        np.testing.assert_array_equal(expected.ravel(), values.astype(np.float64).ravel())
+    np.testing.assert_array_equal(item.read(), expected.astype(np.float32))
+
+    for _ in range(6):
+        origin = data.draw(st.tuples(*(st.integers(-20, side + 3) for side in item.shape)), "origin")
+        size = data.draw(st.tuples(*(st.integers(1, side + 20) for side in item.shape)), "size")
+        np.testing.assert_array_equal(item.read(origin, size), crop(expected.astype(np.float32), origin, size))
+
+    sample = dataset.patches(size, normalize="item")[0]
+    mean, std = (figure.reshape(-1, *[1] * len(size)) for figure in (item.stats.mean, item.stats.std))
+    normalised = (expected - mean) / np.where(std > 0, std, 1)
+    np.testing.assert_allclose(sample["image"], crop(normalised, sample["origin"], size), atol=1e-5)
+
+
+POISON = 65535
+CHUNK = (2, 3, 8)
+CHUNK_BYTES = 2 * 48
+entries = st.one_of(
+    st.integers(0, 9 * CHUNK_BYTES),
+    st.integers(0, 9).map(lambda chunks: chunks * CHUNK_BYTES),
+    st.integers(2**63 - 200, 2**63 + 200),
+    st.integers(2**64 - 200, 2**64 - 1),
+    st.integers(0, 2**64 - 1),
+)
+sides = st.tuples(*[st.integers(1, 20)] * 3)
+
+
+@settings(max_examples=400)
+@given(
+    lies=st.lists(st.tuples(st.integers(0, 15), entries), max_size=3),
+    held=st.sampled_from([8 * 48, 8 * 48 - 1, 47, 0]),
+    extent=st.one_of(st.just((4, 6, 16)), sides),
+    origin=st.tuples(*[st.integers(-4, 6)] * 3),
+    size=sides,
+)
+def test_the_kernel_stays_within_the_shard_whatever_its_index_says(lies, held, extent, origin, size):
+    index = np.array([[number * CHUNK_BYTES, CHUNK_BYTES] for number in range(8)], np.uint64).ravel()
+    for at, entry in lies:
+        index[at] = entry
+    surroundings = np.full(held + 20_000, POISON, np.uint16)
+    values = surroundings[10_000 : 10_000 + held]
+    values[:] = 1
+    canvas = np.full(np.prod(size) + 2000, -1, np.float32)
+    out = canvas[1000:-1000].reshape(1, *size)
+    arguments = (values, index.reshape(1, 2, 2, 2, 2), CHUNK, extent, origin, None, np.array([[0.0, 1.0, 0.0]]))
+
+    finished = gather(*arguments, out)
+    assert POISON not in out
+    assert (canvas[:1000] == -1).all()
+    assert (canvas[-1000:] == -1).all()
+    assert finished or lies or held < 8 * 48 or extent != (4, 6, 16)
+    # As plain Python, NumPy checks every position, however far outside.
+    again = np.full_like(out, -1)
+    assert gather.py_func(*arguments, again) == finished
+    np.testing.assert_array_equal(again, out)
+
+
+@pytest.fixture
+def item(tmp_path, rng):
+    return prepare_array(tmp_path, noise(rng, (16, 16, 64)))[0]
+
+
+@pytest.mark.parametrize("entry", [(2**40, 32768), (2, 32768), (0, 5), (2**64 - 1, 2**64 - 1)])
+def test_a_lying_index_with_a_right_checksum_is_an_error(item, entry):
+    (shard,) = shard_files(item)
+    index = np.array(entry, "<u8").tobytes()
+    shard.write_bytes(shard.read_bytes()[:-20] + index + google_crc32c.value(index).to_bytes(4, "little"))
+    with pytest.raises(pw.DatasetError, match=r"c\.0\.0\.0: it is damaged"):
+        item.read()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (Path.unlink, "it is missing"),
+        (lambda shard: shard.write_bytes(shard.read_bytes()[:-1]), "not the 32,788 that were written"),
+        (lambda shard: shard.write_bytes(b""), "has 0 bytes"),
+        (lambda shard: shard.write_bytes(shard.read_bytes()[:-20] + bytes(20)), "checksum of its index"),
+    ],
+)
+def test_a_damaged_shard_is_an_error_never_zeros(item, damage, cause):
+    damage(*shard_files(item))
+    with pytest.raises(pw.DatasetError, match=cause):
+        item.read()
+
+
+def test_a_shard_cut_while_it_is_mapped_is_an_error(item):
+    item.read()
+    os.truncate(shard_files(item)[0], mmap.PAGESIZE)
+    with pytest.raises(pw.DatasetError, match="that were written"):
+        item.read()
+
+
+def test_a_record_with_impossible_shapes_is_an_error(item, tmp_path):
+    record = Path(item.zarr_path, "record/zarr.json")
+    metadata = json.loads(record.read_text())
+    for chunk in ([0, 16, 64], [2**22, 2**21, 2**21], [16, 16, 32]):
+        metadata["attributes"]["patchwell"]["chunk"] = chunk
+        record.write_text(json.dumps(metadata))
+        with pytest.raises(pw.DatasetError, match="damaged"):
+            pw.open(tmp_path / "out.zarr")[0].read()
+
+
+def test_open_files_stay_bounded_on_many_shards(tmp_path, rng, small_shards):
+    item = prepare_array(tmp_path, noise(rng, (160, 160, 130)))[0]
+    assert len(shard_files(item)) > 64
+    script = (
+        "import resource, sys, patchwell as pw; resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48));"
+        "print(pw.open(sys.argv[1])[0].read().sum(dtype=float))"
+    )
+    assert float(run_python("-c", script, tmp_path / "out.zarr").stdout) == item.read().sum(dtype=float)
