@@ -1,0 +1,55 @@
+"""What the benchmarks share: the page cache, peak memory and verdicts."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in files_in(folder))
+
+
+def warm(folder: Path) -> None:
+    """Evict and read back: freshly written files sit in huge pages, which flatters a mapping."""
+    for path in files_in(folder):
+        with path.open("rb", buffering=0) as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while file.read(1 << 22):
+                pass
+
+
+def run_patchwell(*arguments: object) -> Run:
+    """Run the command in a process of its own."""
+    # The child reports its own high-water mark: the one in `getrusage` starts at the parent's.
+    script = (
+        "import atexit, pathlib, patchwell_flows.cli as cli;"
+        "atexit.register(lambda: print(pathlib.Path('/proc/self/status').read_text())); cli.main()"
+    )
+    started = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", script, *map(str, arguments)],
+        env={**os.environ, "PREFECT_API_URL": ""},
+        check=True,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    return Run(time.perf_counter() - started, 1024 * int(done.stdout.split("VmHWM:")[1].split()[0]))
+
+
+def verdict(name: str, figure: str, target: str, met: bool) -> bool:
+    print(f"{'met   ' if met else 'MISSED'}  {name}: {figure} (target: {target})")
+    return met
