@@ -91,9 +91,9 @@ def test_images_and_volumes_do_not_mix(raw, out, rng):
 
 def test_chunks_too_large_for_memory_name_the_memory_that_would_do(tmp_path, out, rng):
     source = write_zarr(tmp_path / "a.zarr", noise(rng), chunks=(256, 256, 256))
-    with pytest.raises(pw.SourceError, match="memory=600MB"):
+    with pytest.raises(pw.SourceError, match="memory=500MB"):
         pw.prepare(source, out, memory="400MB")
-    assert pw.prepare(source, out, memory="600MB").ids == ["a"]
+    assert pw.prepare(source, out, memory="500MB").ids == ["a"]
 
 
 @pytest.mark.parametrize("foreign", ["notes.txt", "zarr.json", "parts/mine.mrc", "lock/mine"])

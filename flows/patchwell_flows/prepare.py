@@ -10,24 +10,32 @@ from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.utilities.annotations import quote
 
-from patchwell.build.run import Stages
+from patchwell.build.plan import Plan, plan
+from patchwell.build.run import Stages, StrPath
 from patchwell.build.workers import Progress
 from patchwell.errors import PatchwellError
 from patchwell.options import Options
 from patchwell_flows.report import report_of
 
+# What loading Prefect adds to the resident size.
+_PREFECT_BYTES = 150_000_000
+
 # Flow parameters are stored on the server, so a caller's progress bar has to come in this way.
 progress_listener: ContextVar[Progress | None] = ContextVar("progress_listener", default=None)
 
 
-def _as_task(stage: Callable[..., Any]) -> Callable[..., Any]:
+def _as_task(name: str, stage: Callable[..., Any]) -> Callable[..., Any]:
     # The dataset itself records finished work, so Prefect has nothing to cache or persist.
-    run = task(name=stage.__name__, cache_policy=NO_CACHE, persist_result=False)(stage)
+    run = task(name=name, cache_policy=NO_CACHE, persist_result=False)(stage)
     # Unquoted, a plan would be searched for futures item by item.
     return lambda *arguments: run(*map(quote, arguments))
 
 
-_TASKS = Stages(**{name: _as_task(stage) for name, stage in vars(Stages()).items()})
+def _plan_beside_prefect(source: StrPath, output: StrPath, options: Options) -> Plan:
+    return plan(source, output, options, reserved=_PREFECT_BYTES)
+
+
+_TASKS = Stages(**{name: _as_task(name, stage) for name, stage in vars(Stages(plan=_plan_beside_prefect)).items()})
 
 
 @flow(name="prepare-dataset", persist_result=False)

@@ -15,13 +15,16 @@ from numpy.typing import NDArray
 
 from patchwell.errors import SourceError
 from patchwell.geometry import Box, Triple, round_up
+from patchwell.options import Options
 from patchwell.sources.source import Source
 from patchwell.store.layout import Layout
 from patchwell.units import format_bytes
 from patchwell.wording import dimensions
 
-# Python with numba, Dask and Prefect loaded.
+# Python with numba, Dask and the readers loaded.
 _RESIDENT_AT_REST = 320_000_000
+# What a thread needs to index, even if there is nothing to convert.
+_LEAST_A_THREAD = 24_000_000
 # A tile and its working copies stay in the processor's cache.
 _TILE_VALUES = 2**18
 # Beyond this, larger blocks read no faster.
@@ -56,14 +59,15 @@ def as_floats(values: NDArray[Any]) -> NDArray[np.floating[Any]]:
     return values.reshape(-1).astype(np.result_type(values.dtype, np.float32), copy=False)
 
 
-def fit_blocks(sources: Sequence[Source], memory: int, workers: int | None) -> tuple[list[Blocks], int]:
-    """Each source's blocks, and as many of the threads asked for as `memory` has room for."""
-    available = memory - _RESIDENT_AT_REST
+def fit_blocks(sources: Sequence[Source], options: Options, reserved: int) -> tuple[list[Blocks], int]:
+    """Each source's blocks, and as many of the threads asked for as `memory` has room for beside `reserved` bytes."""
+    at_rest = _RESIDENT_AT_REST + reserved
+    available = options.memory - at_rest
     layouts = [Layout.choose(source.geometry, source.grain) for source in sources]
     pairs = list(zip(sources, layouts, strict=True))
-    needed = max((_cost(source, layout, _whole_grains(source, layout)) for source, layout in pairs), default=1)
-    threads = max(min(workers or CPU_COUNT, available // needed), 1)
-    return [_largest_within(available // threads, source, layout) for source, layout in pairs], threads
+    needed = max((_cost(source, layout, _whole_grains(source, layout)) for source, layout in pairs), default=0)
+    threads = max(min(options.workers or CPU_COUNT, available // max(needed, _LEAST_A_THREAD)), 1)
+    return [_largest_within(available // threads, at_rest, source, layout) for source, layout in pairs], threads
 
 
 def _tile_shape(layout: Layout) -> Triple:
@@ -86,7 +90,7 @@ def _cost(source: Source, layout: Layout, block: Triple) -> int:
     return held + source.read_overhead + _HISTOGRAM_BYTES
 
 
-def _largest_within(share: int, source: Source, layout: Layout) -> Blocks:
+def _largest_within(share: int, at_rest: int, source: Source, layout: Layout) -> Blocks:
     """Blocks are whole layers of a shard or else bands of one layer, which keeps the tiles in order."""
     depth, rows, width = _tile_shape(layout)
     height = layout.shard[1]
@@ -98,8 +102,8 @@ def _largest_within(share: int, source: Source, layout: Layout) -> Blocks:
     for shape in shapes:
         if _cost(source, layout, shape) <= share:
             return Blocks(source, layout, shape)
-    enough = round_up(_RESIDENT_AT_REST + _cost(source, layout, shapes[-1]), 100_000_000)
+    enough = round_up(at_rest + _cost(source, layout, shapes[-1]), 100_000_000)
     raise SourceError(
-        f"{source.file.path}: it can only be read in pieces of {dimensions(source.array.grain)}, "
-        f"which need memory={format_bytes(enough).replace(' ', '')}"
+        f"{source.file.path}: converting it needs memory={format_bytes(enough).replace(' ', '')} "
+        f"(it is read in pieces of {dimensions(source.array.grain)} or more)"
     )

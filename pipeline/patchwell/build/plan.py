@@ -50,7 +50,8 @@ class Plan:
     notes: Sequence[str]
 
 
-def plan(source: str | os.PathLike[str], output: str | os.PathLike[str], given: Options) -> Plan:
+def plan(source: str | os.PathLike[str], output: str | os.PathLike[str], given: Options, reserved: int = 0) -> Plan:
+    """`reserved` is the bytes of `memory` that the caller's own machinery takes."""
     source, output = _local_path(source, "SOURCE"), _local_path(output, "OUTPUT")
     name = version_to_replace(output)
     previous = Version(output, name) if name else None
@@ -75,7 +76,7 @@ def plan(source: str | os.PathLike[str], output: str | os.PathLike[str], given: 
 
     finished = {item: part for item, (_, part) in kept.items()} | _adopted(output, sources.values(), options)
     pending = [one for item, one in sources.items() if item not in finished]
-    blocks, threads = fit_blocks(pending, options.memory, options.workers)
+    blocks, threads = fit_blocks(pending, options, reserved)
     jobs = [Job(one, *_recipe(one.source, options)) for one in blocks]
     files = {item: sources[item].file.relative if item in sources else kept[item][0] for item in geometries}
     return Plan(

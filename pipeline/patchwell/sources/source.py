@@ -41,8 +41,8 @@ class Source:
 
     @property
     def read_overhead(self) -> int:
-        """The bytes that a read needs beside its result: a piece encoded, decoded and copied."""
-        return 3 * max(math.prod(self.array.grain) * self.dtype.itemsize, PIECE_BYTES)
+        """The bytes that a read needs beside its result: a piece, encoded and decoded."""
+        return 2 * max(math.prod(self.array.grain) * self.dtype.itemsize, PIECE_BYTES)
 
     def read(self, box: Box) -> NDArray[Any]:
         """The (c, z, y, x) values in a box, in the file's byte order and not always contiguous."""

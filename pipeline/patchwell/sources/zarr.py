@@ -115,6 +115,8 @@ class ChunkedArray:
     grain: tuple[int, ...]
 
     def read(self, region: Region) -> NDArray[Any]:
+        from zarr.buffer.cpu import NDBuffer
+
         # zarr decodes all the chunks of a request side by side, so only small requests bound its memory.
         array = _zarr_array(self.path)
         out = np.empty(region_shape(region), self.dtype)
@@ -124,7 +126,8 @@ class ChunkedArray:
         ]
         for piece in itertools.product(*cuts):
             within = [slice(low - run.start, high - run.start) for (low, high), run in zip(piece, region, strict=True)]
-            out[tuple(within)] = array[tuple(slice(low, high) for low, high in piece)]
+            target = NDBuffer.from_numpy_array(out[tuple(within)])
+            array.get_basic_selection(tuple(slice(low, high) for low, high in piece), out=target)
         return out
 
     def _piece(self) -> list[int]:

@@ -30,7 +30,8 @@ class Layout:
         for axis in (1, 0, 2):
             while geometry.channels * math.prod(shard) > _MOST_SHARD_VALUES and shard[axis] > chunk[axis]:
                 shard[axis] = round_up(shard[axis] // 2, chunk[axis])
-        for axis in (2, 1, 0):
+        # Where a grain is a fair shard by itself, more of them would only make a task hold more.
+        for axis in (2, 1, 0) if geometry.channels * math.prod(shard) < _SHARD_VALUES // 4 else ():
             units = ceil_div(extent[axis], shard[axis])
             room = max(_SHARD_VALUES // (geometry.channels * math.prod(shard)), 1)
             shard[axis] *= _even_share(units, room)

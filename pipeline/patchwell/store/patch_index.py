@@ -51,12 +51,12 @@ def shard_foreground(root: Path, part: Part, grid: Grid, number: int) -> Foregro
         edges.append(np.unique(span))
     cells = np.zeros([len(axis) - 1 for axis in edges], np.int64)
 
-    # A reader of its own unmaps the shard on return, which keeps resident memory flat.
-    reader, (depth, rows, _) = VoxelReader(root), part.layout.chunk
+    depth, rows, _ = part.layout.chunk
     rows *= max(_BOX_VALUES // (len(levels) * depth * rows * shard.shape[2]), 1)
     for box in shard.split((depth, rows, shard.shape[2])):
         values = np.empty((len(levels), *box.shape), np.float32)
-        reader.read(part, box.start, part.encoding.to_values(), values)
+        # A reader for each box unmaps the pages behind it, which keeps resident memory flat.
+        VoxelReader(root).read(part, box.start, part.encoding.to_values(), values)
         bright = np.logical_or.reduce(values > levels[:, None, None, None])
         _add_to_cells(bright, *_cells_of(box, edges), edges[2] - box.start[2], cells)
 
