@@ -60,6 +60,7 @@ def test_info(folder):
         ("prepare raw out --patch big", 2, "patch='big'"),
         ("prepare raw out --patch 8,8", 2, "the items are 3D"),
         ("prepare s3://bucket/raw out", 2, "must be a local path"),
+        ("info ~nobody-at-all/out", 1, "no such dataset"),
         ("info raw", 1, "raw: it is not a Patchwell dataset"),
     ],
 )

@@ -44,6 +44,11 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         ("3,5;2;1", {}),
         ("My picks\n3.5,2,1", {}),
         ("# z y x\n1 2 3.5", {}),
+        ("# Columns: x y z score\n3.5 2 1 0.9", {}),
+        ("# z,y,x\n1 2 3.5", {}),
+        ("# picked in the x y plane\nz y x\n1 2 3.5", {}),
+        ("0,1,2\n3.5,2,1", {}),
+        (",0,1,2\n0,1,2,3.5", {"point_axes": "_zyx"}),
         ("index,axis-0,axis-1,axis-2\n0,1,2,3.5", {}),
         ("1,2,3.5", {"point_axes": "zyx"}),
         ("slice,row,col\n1,2,3.5", {"point_axes": "zyx"}),
@@ -75,6 +80,10 @@ def test_a_column_that_names_items_is_found_under_any_name(tmp_path):
         ("1,oops,?\n1,2,3", {"point_axes": "xyz"}, "line 1"),
         ("1 1 2 3", {}, "pass `point_axes`"),
         ("slice,row,col\n1,2,3", {}, "pass `point_axes`"),
+        ("# x y z in nm\n1 2 3", {}, "line 2: its 3 cells don't fit the comment"),
+        ("x y z score\n1 2 0.9", {}, "line 2: 3 cells stand under 4"),
+        ('x,y,z,class\n1,2,3,"big\n4,5,6,a\n', {}, "line 2: a quote is never closed"),
+        ("x,y,z,unit\n1,2,3,nm\n1,2,3,um", {}, "one known unit"),
         ("Dear diary", {}, "neither a header"),
         (b"PK\x03\x04\x00\x00", {}, "not a text table"),
     ],
@@ -112,6 +121,11 @@ def named(dataset):
         ({"TS_1/a.csv": "1,2,3", "TS_1/b.csv": "1,2,3", "TS_10/b.csv": "x,y,z"}, (["a", "b"], None, [])),
         ({"a/TS_1.5.csv": "1,2,3", "b/TS_1.5.mrc.csv": "1,2,3"}, (None, ["a", "b"], None)),
         ({"all.csv": "x,y,z,tomo,label\n1,2,3,C:\\d\\TS_10.mrc,007\n1,2,3,TS_1.5,2"}, (None, ["2"], ["007"])),
+        ({"TS_1/TS_1.csv": "1,2,3", "notes.txt": "Hi"}, (["particle"], None, None)),
+        ({"a/all.csv": "x,y,z,run\n1,2,3,TS_1", "b/all.csv": "x,y,z,run\n1,2,3,TS_1"}, (["a", "b"], None, None)),
+        ({"TS_1.csv": "x,y,z,run,tomo\n1,2,3,r,TS_1\n1,2,3,r,TS_10"}, (["particle"], None, ["particle"])),
+        ({"TS_1.csv": "x,y,z,tomo\n1,2,3,TS_9", "TS_10.csv": "x,y,z,tomo\n1,2,3,TS_10.x"}, (None, None, ["particle"])),
+        ({"TS_1.csv": "x,y,z,class\n1,2,3,2.000e+00\n1,2,3,10.0\n1,2,3,2"}, (["2", "10", "2"], None, None)),
     ],
 )
 def test_files_find_their_items(prepare, files, expected):
@@ -131,6 +145,7 @@ def test_what_does_not_pair_is_reported(prepare, caplog):
         ("300,200,100", {"point_units": "Å"}),
         ("30,20,10", {"point_units": "nm"}),
         ("x (nm),y (nm),z (nm)\n30,20,10", {}),
+        ("Position X,Position Y,Position Z,Unit\n30,20,10,nm", {}),
         ("120,80,40", {"point_spacing": "2.5A"}),
     ],
 )
@@ -152,6 +167,8 @@ def test_a_few_strays_are_kept_and_counted(prepare, caplog):
         ({"TS_1.csv": "1,2"}, {}, "have 2 axes, but TS_1 is 3D"),
         ({"other.csv": "1,2,3"}, {}, "no picks match an item"),
         ({"TS_1.csv": "1,2,3", "TS_1.txt": "1,2,3"}, {}, "also holds particle picks"),
+        ({"all.csv": "x,y,z,file\n1,2,3,a/TS_1.mrc\n1,2,3,b/TS_1.mrc"}, {}, "both .* would be TS_1"),
+        ({"TS_1.csv": "x,y,z,tomo_num\n1,2,3,1\n1,2,3,2"}, {}, "They are for 1, 2"),
         ({"TS_1.json": "{}"}, {}, "no table of points"),
         ({"TS_1/ribosome.csv": "1,2,3"}, {"classes": "ribosom"}, "did you mean 'ribosome'"),
         ({"TS_1/background.csv": "1,2,3"}, {}, "name of class 0"),
@@ -161,6 +178,38 @@ def test_mistakes_are_caught_before_converting(prepare, tmp_path, files, options
     with pytest.raises(pw.PatchwellError, match=cause):
         prepare(files, **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_absent_items_picks_do_not_land_on_its_neighbour(prepare, tmp_path, rng, caplog):
+    write_mrc(tmp_path / "raw/day1/a.mrc", noise(rng))
+    assert named(prepare({"day1/a.csv": "1,2,3", "day1/b.csv": "4,5,6"}))["day1/a"] == ["particle"]
+    assert "left out: day1/b.csv" in caplog.text
+
+
+def test_options_that_contradict_a_header_are_reported(prepare, caplog):
+    dataset = prepare({"TS_1.csv": "x (nm),y (nm),z (nm)\n1,2,3"}, point_axes="zyx", point_units="vox")
+    assert dataset["TS_1"].points.coords.tolist() == [[1, 2, 3]]
+    assert "overrides the column names" in caplog.text
+    assert "overrides the table's own unit" in caplog.text
+
+
+def test_a_label_column_that_only_numbers_the_points(prepare, caplog):
+    prepare({"TS_1.csv": "label,x,y,z\n" + "".join(f"{number},1,2,3\n" for number in range(30))})
+    assert "30 classes share 30 points" in caplog.text
+    assert prepare({}, label_column="", classes="particle").classes == ["background", "particle"]
+
+
+def test_an_item_that_outlives_its_source_keeps_its_points(prepare, tmp_path):
+    prepare({"TS_1/a.csv": "1,2,3", "TS_10/b.csv": "4,5,6"})
+    (tmp_path / "raw/TS_10.mrc").unlink()
+    (tmp_path / "picks/TS_10/b.csv").unlink()
+    assert named(prepare({})) == {"TS_1": ["a"], "TS_1.5": None, "TS_10": ["b"]}
+
+
+def test_other_point_formats_are_not_taken_for_tables(tmp_path):
+    (tmp_path / "a.star").write_text("loop_\n_rlnCoordinateZ\n_rlnCoordinateY\n_rlnCoordinateX\n1 2 3")
+    with pytest.raises(pw.SourceError, match="export it as CSV"):
+        read_point_table(tmp_path / "a.star", pw.Options(), bool)
 
 
 def test_physical_units_need_a_voxel_size(prepare, tmp_path, rng):

@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 import pytest
+import zarr
 
 import patchwell as pw
 from making import noise, run_python, shard_files, snapshot, write_mrc, write_ome_zarr, write_zarr
@@ -154,12 +155,37 @@ def test_items_outlive_their_source_until_told_otherwise(raw, out, caplog):
     pw.prepare(raw, out)
     (raw / "TS_2.mrc").unlink()
     assert pw.prepare(raw, out).ids == ["TS_2", "TS_10"]
-    assert "kept without a source" in caplog.text
+    assert "without a source kept" in caplog.text
     assert pw.prepare(raw, out, remove_missing=True).ids == ["TS_10"]
-    (raw / "TS_10.mrc").unlink()
+    assert "1 item dropped: TS_2" in caplog.text
+    (raw / "TS_10.mrc").rename(raw / "TS_3.mrc")
+    assert pw.prepare(raw, out).ids == ["TS_3", "TS_10"]
+    (raw / "TS_3.mrc").unlink()
     with pytest.raises(pw.SourceError, match="holds no file"):
         pw.prepare(raw, out)
-    assert pw.open(out).ids == ["TS_10"]
+    assert pw.open(out).ids == ["TS_3", "TS_10"]
+
+
+def test_a_file_is_not_stored_twice_when_source_moves_up(raw, out, tmp_path, caplog):
+    pw.prepare(raw, out)
+    assert pw.prepare(tmp_path, out).ids == ["raw/TS_2", "raw/TS_10"]
+    assert f"SOURCE was {raw}" in caplog.text
+
+
+def test_a_change_behind_a_link_is_noticed(tmp_path, out, rng):
+    image = write_ome_zarr(tmp_path / "a.zarr", noise(rng))
+    (image / "0").symlink_to((image / "0").rename(tmp_path / "level"))
+    pw.prepare(image, out)
+    zarr.open_array(tmp_path / "level")[...] = 7
+    assert (pw.prepare(image, out)[0].read() == 7).all()
+
+
+def test_tilt_series_are_not_mixed_with_volumes(raw, out, rng, caplog):
+    write_mrc(raw / "TS_2_tilts.st", noise(rng))
+    with pytest.raises(pw.SourceError, match=r"tilt series \(TS_2_tilts\.st\).*`include`"):
+        pw.prepare(raw, out)
+    assert len(pw.prepare(raw, out, exclude=["*.st", "*.ali"])) == 2
+    assert "no file matches *.ali" in caplog.text
 
 
 def test_a_lost_shard_is_rebuilt(raw, out):

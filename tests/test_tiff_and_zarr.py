@@ -52,9 +52,29 @@ def test_one_bit_images(tmp_path, rng):
     np.testing.assert_array_equal(prepared(tmp_path / "a.tif")[0].read()[0], bits)
 
 
-def test_axes_beats_the_header(tmp_path, rng):
+@pytest.mark.parametrize("byteorder", "<>")
+def test_imagej_signed_values(tmp_path, rng, byteorder):
+    values = rng.integers(-(2**15), 2**15, (5, 8, 9))
+    metadata = {"axes": "ZYX", "cf": 0, "c0": -32768.0, "c1": 1.0}
+    stored = (values + 2**15).astype(np.uint16)
+    tifffile.imwrite(tmp_path / "a.tif", stored, imagej=True, metadata=metadata, byteorder=byteorder)
+    np.testing.assert_array_equal(prepared(tmp_path / "a.tif")[0].read()[0], values)
+
+
+def test_pages_that_the_header_omits_are_reported(tmp_path, rng, caplog):
+    description = "ImageJ=1.53\nimages=5\nslices=5\n"
+    tifffile.imwrite(tmp_path / "a.tif", noise(rng, (10, 8, 9)), description=description, metadata=None)
+    prepared(tmp_path / "a.tif")
+    assert "left unread" in caplog.text
+
+
+def test_axes_beats_the_header(tmp_path, rng, caplog):
     array = noise(rng, (7, 8, 9))
     tifffile.imwrite(tmp_path / "a.tif", array, imagej=True)  # Which calls the slices channels.
+    pw.prepare(tmp_path / "a.tif", tmp_path / "as declared")
+    assert "7 channels; pass axes=zyx" in caplog.text
+    with pytest.raises(pw.OptionError, match="pass axes=zyx"):
+        prepared(tmp_path / "a.tif", patch=(4, 4, 4))
     np.testing.assert_array_equal(prepared(tmp_path / "a.tif", axes="zyx")[0].read()[0], array)
 
 
@@ -97,10 +117,19 @@ def test_unclear_arrays_are_refused(tmp_path, array, options, cause):
 
 
 def test_a_group_is_searched_like_a_folder(tmp_path, rng):
-    zarr.create_group(tmp_path / "all.zarr")
+    zarr.create_group(tmp_path / "raw/all.zarr", attributes={"ome": "0.5", "multiscales": None})
     for name in ("b", "a"):
-        write_ome_zarr(tmp_path / "all.zarr" / name, noise(rng), zarr_format=3)
-    assert prepared(tmp_path / "all.zarr").ids == ["a", "b"]
+        write_ome_zarr(tmp_path / "raw/all.zarr" / name, noise(rng), zarr_format=3)
+    assert prepared(tmp_path / "raw").ids == ["all/a", "all/b"]
+
+
+@pytest.mark.parametrize("metadata", [None, "[1]", "{"])
+def test_a_zarr_without_sound_metadata_is_named(tmp_path, metadata):
+    (tmp_path / "raw/a.zarr").mkdir(parents=True)
+    if metadata:
+        (tmp_path / "raw/a.zarr/.zattrs").write_text(metadata)
+    with pytest.raises(pw.SourceError, match=r"a\.zarr: it (has no zarr metadata|is damaged)"):
+        prepared(tmp_path / "raw")
 
 
 def test_absent_chunks_are_reported(tmp_path, rng, caplog):

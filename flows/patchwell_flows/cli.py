@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from patchwell.errors import OptionError, PatchwellError
+from patchwell.paths import absolute_path
 from patchwell_flows.display import closing_summary, description, printable
 from patchwell_flows.flags import options_from, with_option_flags
 
@@ -51,7 +52,7 @@ def info(
     from patchwell.store.versions import Version
     from patchwell.tools.summary import summarise
 
-    summary = asdict(summarise(Version(dataset.expanduser().resolve())))
+    summary = asdict(summarise(Version(absolute_path(dataset).resolve())))
     typer.echo(json.dumps(summary, indent=2) if as_json else description(summary))
 
 
@@ -62,7 +63,7 @@ def demo(
     """Simulate a few tomograms, prepare them through Prefect and stream from the result."""
     from patchwell_flows.demo import run_demo
 
-    run_demo(folder.expanduser().absolute(), typer.echo)
+    run_demo(absolute_path(folder), typer.echo)
 
 
 def main() -> None:
@@ -71,6 +72,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="patchwell")
-    except PatchwellError as error:
+    except (PatchwellError, OSError) as error:
         typer.echo(printable(f"Error: {error}"), err=True)
         sys.exit(2 if isinstance(error, OptionError) else 1)

@@ -11,10 +11,11 @@ from prefect.cache_policies import NO_CACHE
 from prefect.utilities.annotations import quote
 
 from patchwell.build.plan import Plan, plan
-from patchwell.build.run import Stages, StrPath
+from patchwell.build.run import Stages
 from patchwell.build.workers import Progress
 from patchwell.errors import PatchwellError
 from patchwell.options import Options
+from patchwell.paths import StrPath
 from patchwell_flows.report import report_of
 
 # What loading Prefect adds to the resident size.

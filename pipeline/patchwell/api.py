@@ -1,20 +1,19 @@
 """The two ways to get a dataset."""
 
 import logging
-import os
-from pathlib import Path
 from typing import Any
 
+from patchwell.paths import StrPath, absolute_path
 from patchwell.store.versions import Version
 from patchwell.stream.dataset import Dataset
 
 
-def open(path: str | os.PathLike[str], version: str | None = None) -> Dataset:
+def open(path: StrPath, version: str | None = None) -> Dataset:
     """Open a prepared dataset at its current version, or at the one named. Raises `DatasetError`."""
-    return Dataset(Version(Path(path).expanduser().resolve(), version))
+    return Dataset(Version(absolute_path(path).resolve(), version))
 
 
-def prepare(source: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any) -> Dataset:
+def prepare(source: StrPath, output: StrPath, **options: Any) -> Dataset:
     """Convert a file, folder or glob into the dataset `output`, and open it.
 
     The keyword arguments are the fields of `Options`. What deserves a look, such as items without

@@ -5,8 +5,15 @@ import re
 from dataclasses import dataclass
 
 VOXEL = "vox"
-ANGSTROMS = {"angstrom": 1.0, "nm": 10.0, "um": 1e4, "mm": 1e7, "cm": 1e8, "m": 1e10}
-SI_NAMES = {"nm": "nanometer", "um": "micrometer", "mm": "millimeter", "cm": "centimeter", "m": "meter"}
+ANGSTROMS = {"pm": 0.01, "angstrom": 1.0, "nm": 10.0, "um": 1e4, "mm": 1e7, "cm": 1e8, "m": 1e10}
+SI_NAMES = {
+    "pm": "picometer",
+    "nm": "nanometer",
+    "um": "micrometer",
+    "mm": "millimeter",
+    "cm": "centimeter",
+    "m": "meter",
+}
 
 _SPELLINGS = {
     **{unit: unit for unit in ANGSTROMS},

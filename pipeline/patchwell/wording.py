@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 
@@ -13,6 +14,15 @@ def some(names: Sequence[str], most: int = 4) -> str:
     """List the first few names, so that a message stays short on a large dataset."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def grouped_notes(by_item: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
+    """Say each thing once, with the items that it concerns."""
+    items = defaultdict(list)
+    for item, notes in by_item:
+        for note in notes:
+            items[note].append(item)
+    return [f"{some(ids)}: {note}" for note, ids in items.items()]
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

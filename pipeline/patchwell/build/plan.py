@@ -11,17 +11,19 @@ from typing import Any
 import xxhash
 
 from patchwell.build.blocks import Blocks, fit_blocks
-from patchwell.errors import DatasetError, OptionError, SourceError
+from patchwell.build.carry_over import carry_over
+from patchwell.errors import OptionError, SourceError
 from patchwell.geometry import Geometry
 from patchwell.grid import Grid
 from patchwell.labels.matching import Labels, match_points
 from patchwell.options import Options, parse_options
-from patchwell.sources.find import Found, find_files, is_selected
+from patchwell.paths import StrPath, absolute_path
+from patchwell.sources.find import Found, find_files
 from patchwell.sources.source import Source, open_sources
 from patchwell.store.parts import Part, intact_part, part_names_by_key
 from patchwell.store.root import is_dataset, version_to_replace
 from patchwell.store.versions import Version
-from patchwell.wording import counted, natural_order, some
+from patchwell.wording import counted, grouped_notes, natural_order, some
 
 _USUAL_PATCH = {3: 64, 2: 256}
 _MOST_FAULTS_SHOWN = 100
@@ -50,7 +52,7 @@ class Plan:
     notes: Sequence[str]
 
 
-def plan(source: str | os.PathLike[str], output: str | os.PathLike[str], given: Options, reserved: int = 0) -> Plan:
+def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) -> Plan:
     """`reserved` is the bytes of `memory` that the caller's own machinery takes."""
     source, output = _local_path(source, "SOURCE"), _local_path(output, "OUTPUT")
     name = version_to_replace(output)
@@ -60,25 +62,22 @@ def plan(source: str | os.PathLike[str], output: str | os.PathLike[str], given: 
 
     found, notes = find_files(source, options.include, options.exclude, skip=is_dataset)
     sources = _open_all(found, options)
-    kept = _kept_without_source(previous, sources, options)
-    if kept:
-        notes.append(
-            f"{counted(len(kept), 'item')} kept without a source (`remove_missing` drops them): {some(list(kept))}"
-        )
+    kept = carry_over(previous, source, sources, options)
+    notes += kept.notes
     notes += grouped_notes((one.id, one.notes) for one in sources.values())
 
-    geometries = {item: part.geometry for item, (_, part) in kept.items()}
+    geometries = {item: part.geometry for item, part in kept.parts.items()}
     geometries |= {item: one.geometry for item, one in sources.items()}
     geometries = {item: geometries[item] for item in sorted(geometries, key=natural_order)}
     _check_alike(source, geometries)
     grid = _grid(list(geometries.values()), options)
-    labels = match_points(geometries, options, previous.classes if previous else ())
+    labels = match_points(geometries, options, kept.labels)
 
-    finished = {item: part for item, (_, part) in kept.items()} | _adopted(output, sources.values(), options)
+    finished = kept.parts | _adopted(output, sources.values(), options)
     pending = [one for item, one in sources.items() if item not in finished]
     blocks, threads = fit_blocks(pending, options, reserved)
     jobs = [Job(one, *_recipe(one.source, options)) for one in blocks]
-    files = {item: sources[item].file.relative if item in sources else kept[item][0] for item in geometries}
+    files = {item: sources[item].file.relative if item in sources else kept.files[item] for item in geometries}
     return Plan(
         source, output, options, previous, files, finished, jobs, threads, grid, labels, [*notes, *labels.notes]
     )
@@ -96,20 +95,11 @@ def raise_faults(faults: Sequence[str]) -> None:
         )
 
 
-def grouped_notes(by_item: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
-    """Say each thing once, with the items that it concerns."""
-    items = defaultdict(list)
-    for item, notes in by_item:
-        for note in notes:
-            items[note].append(item)
-    return [f"{some(ids)}: {note}" for note, ids in items.items()]
-
-
-def _local_path(path: str | os.PathLike[str], role: str) -> Path:
+def _local_path(path: StrPath, role: str) -> Path:
     text = os.fspath(path)
     if not text or "://" in text:
         raise OptionError(f"{role} must be a local path; URLs and empty paths are not read")
-    return Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 (resolving would rename linked files)
+    return absolute_path(text)
 
 
 def _with_inherited(given: Options, previous: Version | None) -> Options:
@@ -142,26 +132,6 @@ def _open_all(found: Sequence[Found], options: Options) -> dict[str, Source]:
     return sources
 
 
-def _kept_without_source(
-    previous: Version | None, sources: Mapping[str, Source], options: Options
-) -> dict[str, tuple[str, Part]]:
-    """The file and part of each stored item whose file is gone, so that a lost mount loses no data."""
-    if previous is None or options.remove_missing:
-        return {}
-    present = {source.file.relative for source in sources.values()}
-    kept = {}
-    for item, file, name in zip(previous.ids, previous.files, previous.parts, strict=True):
-        if item not in sources and file not in present and is_selected(file, options.include, options.exclude):
-            part = intact_part(previous.root, name)
-            if part is None:
-                raise DatasetError(
-                    f"{previous.root}: {item} is damaged and its source {file} is gone; "
-                    "put the source back, or pass `remove_missing`"
-                )
-            kept[item] = file, part
-    return kept
-
-
 def _check_alike(source: Path, geometries: Mapping[str, Geometry]) -> None:
     kinds = defaultdict(list)
     for item, geometry in geometries.items():
@@ -173,6 +143,8 @@ def _check_alike(source: Path, geometries: Mapping[str, Geometry]) -> None:
 
 def _grid(geometries: Sequence[Geometry], options: Options) -> Grid:
     ndim = geometries[0].ndim
+    if ndim == 2 and len(options.patch or ()) == 3:
+        raise OptionError("`patch` has three sides, but the files say that they are 2D; pass axes=zyx if they aren't")
     fitting = [min(_USUAL_PATCH[ndim], *sides) for sides in zip(*(one.shape for one in geometries), strict=True)]
     return Grid.checked(options.patch or fitting, options.stride, ndim, "patch")
 

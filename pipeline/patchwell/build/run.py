@@ -1,6 +1,5 @@
 """The four stages in order."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -10,11 +9,10 @@ from patchwell.build.plan import Plan, plan
 from patchwell.build.publish import Outcome, publish
 from patchwell.build.workers import Progress
 from patchwell.options import Options
+from patchwell.paths import StrPath
 from patchwell.store.parts import Part
 from patchwell.store.patch_index import ItemIndex
 from patchwell.store.root import sole_writer
-
-StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

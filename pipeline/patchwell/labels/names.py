@@ -25,15 +25,18 @@ class ItemNames:
 
     def matches(self, name: str) -> list[str]:
         """The ids that fit best: none, one, or several if the name is ambiguous."""
+        steps = _steps(without_suffix(name))
+        return self.by_ending(name) or (self._with_step.get(steps[0], []) if len(steps) == 1 else [])
+
+    def by_ending(self, name: str) -> list[str]:
+        """The ids that end with the name, or that it ends with."""
         bare = without_suffix(name)
         for exact in (name, bare):
             if exact in self._steps:
                 return [exact]
         steps = _steps(bare)
-        candidates = self._with_step.get(steps[-1], [])
-        by_ending = [
+        return [
             item
-            for item in candidates
+            for item in self._with_step.get(steps[-1], [])
             if all(ours == theirs for ours, theirs in zip(self._steps[item][::-1], steps[::-1], strict=False))
         ]
-        return by_ending or (candidates if len(steps) == 1 else [])

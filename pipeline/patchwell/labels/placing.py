@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from patchwell.errors import SourceError
 from patchwell.geometry import Geometry
 from patchwell.points import inside
-from patchwell.units import ANGSTROMS, VOXEL, Spacing, convert
+from patchwell.units import VOXEL, Spacing, convert
 from patchwell.wording import counted, dimensions
 
 # Real pick lists have a few strays beyond the edge. More than both of these means a mistake.
@@ -85,7 +85,7 @@ def _fits(picks: Picks, outside_now: int) -> bool:
 
 def _other_readings(picks: Picks) -> Iterator[tuple[str, Picks]]:
     spacing = picks.geometry.spacing
-    for unit in (VOXEL, *(ANGSTROMS if spacing and spacing.unit else ())):
+    for unit in (VOXEL, *(("angstrom", "nm", "um", "mm") if spacing and spacing.unit else ())):
         yield f"point_units={unit}", replace(picks, unit=unit, picked_at=None)
     axes = "zyx"[-len(picks.order) :]
     in_file = picks.coords[:, [axes.index(axis) for axis in picks.order]]

@@ -5,8 +5,8 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 
 from patchwell.errors import SourceError
@@ -15,6 +15,10 @@ from patchwell.labels.numbers import is_number
 # None stands for runs of white space. It comes last, since names may hold spaces.
 _SEPARATORS = ("\t", ";", ",", "|", None)
 _SAMPLED_ROWS = 100
+# A last line of our own: only an unclosed quote makes it part of a cell.
+_END = "\uffff"
+# A spreadsheet's errors (#N/A, #REF!) start like comments, but they stand for a lost value.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
 
 
 @dataclass(frozen=True)
@@ -38,22 +42,49 @@ class Table:
         return SourceError(f"{self.path}, line {row.line}: {cause}")
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> Table:
+def read_table(path: Path, is_header: Callable[[list[str]], bool], comment_may_be_header: bool) -> Table:
     """Read a table whose header, if it has one, is the first row that `is_header` accepts."""
     text = _decode(path)
     try:
         samples = {separator: list(islice(_rows(text, separator), _SAMPLED_ROWS)) for separator in _SEPARATORS}
         for separator, sample in samples.items():
-            for row in sample:
-                names = _uncommented(row.cells, separator)
-                if is_header(names):
-                    below = [later for later in _data(text, separator) if later.line > row.line]
-                    # Files joined end to end repeat their header.
-                    return Table(path, separator, names, [later for later in below if later.cells != names])
+            if header := next((row for row in sample if is_header(row.cells)), None):
+                # Files joined end to end repeat their header.
+                rows = [row for row in _rows(text, separator) if row.line > header.line and row.cells != header.cells]
+                return _checked(Table(path, separator, header.cells, rows))
         separator = max(samples, key=lambda one: sum(is_number(cell) for row in samples[one] for cell in row.cells))
-        return Table(path, separator, None, list(_data(text, separator)))
+        table = _checked(Table(path, separator, None, list(_rows(text, separator))))
+        return _under_comment(table, text, is_header) if comment_may_be_header else table
     except csv.Error as error:
         raise SourceError(f"{path}: it is not a text table ({error})") from None
+
+
+def _checked(table: Table) -> Table:
+    if table.rows and table.rows[-1].cells[-1].endswith(_END):
+        raise table.fault(table.rows[-1], "a quote is never closed")
+    if table.header is None:
+        return table
+    width = len(table.header)
+    for row in table.rows:
+        # Between spaces, an empty cell leaves no trace and shifts the others.
+        if len(row.cells) > width or (table.separator is None and len(row.cells) < width):
+            raise table.fault(row, f"{len(row.cells)} cells stand under {width} column names")
+    return table
+
+
+def _under_comment(table: Table, text: str, is_header: Callable[[list[str]], bool]) -> Table:
+    """`numpy.savetxt` writes the header as a comment, with separators of its own."""
+    for line in filter(_COMMENT.match, text.splitlines()[:_SAMPLED_ROWS]):
+        words = re.sub(r"^[#\s]+([\w ]+:)?", "", line)
+        readings = (row.cells for separator in _SEPARATORS for row in _rows(words, separator))
+        if names := next(filter(is_header, readings), None):
+            for row in table.rows:
+                if len(row.cells) != len(names):
+                    raise table.fault(
+                        row, f"its {len(row.cells)} cells don't fit the comment {line!r}; make that a plain header"
+                    )
+            return replace(table, header=names)
+    return table
 
 
 def _decode(path: Path) -> str:
@@ -75,24 +106,16 @@ def _decode(path: Path) -> str:
 
 
 def _rows(text: str, separator: str | None) -> Iterator[Row]:
-    lines = io.StringIO(text, newline=None)
-    spaced = (re.sub(r"\s+", " ", line.strip()) for line in lines)
-    reader = csv.reader(lines if separator else spaced, delimiter=separator or " ", skipinitialspace=True)
+    """The rows that are neither blank nor comments."""
+    lines = ("\n" if _COMMENT.match(line.lstrip()) else line for line in io.StringIO(text, newline=None))
+    if separator is None:
+        lines = (re.sub(r"\s+", " ", line.strip()) for line in lines)
+    reader = csv.reader(chain(lines, [_END]), delimiter=separator or " ", skipinitialspace=True)
+    line = 1
     for cells in reader:
         stripped = [cell.strip() for cell in cells]
         while stripped and not stripped[-1]:
             stripped.pop()
-        if stripped:
-            yield Row(reader.line_num, stripped)
-
-
-def _data(text: str, separator: str | None) -> Iterator[Row]:
-    # A spreadsheet's errors (#N/A, #REF!) start like comments, but they stand for a lost value.
-    comment = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
-    return (row for row in _rows(text, separator) if not comment.match(row.cells[0]))
-
-
-def _uncommented(cells: list[str], separator: str | None) -> list[str]:
-    """`numpy.savetxt` writes the header as a comment."""
-    names = [cells[0].lstrip("# "), *cells[1:]]
-    return names[1:] if separator is None and not names[0] else names
+        if stripped and stripped != [_END]:
+            yield Row(line, stripped)
+        line = reader.line_num + 1

@@ -30,7 +30,7 @@ class Found:
 
     @property
     def id(self) -> str:
-        return without_suffix(self.relative)
+        return without_suffix(re.sub(r"(?i)(\.ome)?\.zarr/", "/", self.relative))
 
 
 def is_hidden(name: str) -> bool:
@@ -43,7 +43,7 @@ def is_selected(relative: str, include: Sequence[str], exclude: Sequence[str]) -
     forms = [relative, *path.parts, *map(str, path.parents[:-1])]
 
     def matches(patterns: Sequence[str]) -> bool:
-        bare = [pattern.removeprefix("**/").rstrip("/") for pattern in patterns]
+        bare = [pattern.removeprefix("./").removeprefix("**/").rstrip("/") for pattern in patterns]
         return any(fnmatchcase(form, pattern) for pattern in bare for form in forms)
 
     return (not include or matches(include)) and not matches(exclude)
@@ -71,12 +71,24 @@ def find_files(
     inputs = [file for file in chosen if _is_input(file.path)]
     foreign = [file.relative for file in chosen if not _is_input(file.path) and not _SIDECAR.fullmatch(file.path.name)]
     if inputs:
-        note = f"{counted(len(foreign), 'file')} of other formats left out: {some(foreign)}"
-        return inputs, [note] if foreign else []
+        _check_no_tilt_series(source, inputs)
+        idle = [one for one in (*include, *exclude) if not any(is_selected(file.relative, [one], []) for file in every)]
+        notes = {
+            f"{counted(len(foreign), 'file')} of other formats left out: {some(foreign)}": foreign,
+            f"no file matches {some(idle)} in `include` or `exclude`": idle,
+        }
+        return inputs, [note for note, cause in notes.items() if cause]
     if any(_is_input(file.path) for file in every):
         raise SourceError(f"{source}: `include` and `exclude` leave none of its files")
     seen = f"; it has {some(foreign)}" if foreign else ""
     raise SourceError(f"{source}: it holds no file of a format that Patchwell reads ({KNOWN_SUFFIXES}){seen}")
+
+
+def _check_no_tilt_series(source: Path, inputs: list[Found]) -> None:
+    """A tilt series has the shape of a volume, so only its suffix gives it away."""
+    tilts = [file.relative for file in inputs if format_suffix(file.relative) in (".st", ".ali")]
+    if 0 < len(tilts) < len(inputs):
+        raise SourceError(f"{source}: it has tilt series ({some(tilts)}) beside volumes; choose with `include`")
 
 
 def _is_input(path: Path) -> bool:

@@ -12,7 +12,7 @@ def fingerprint(path: Path) -> tuple[str, int]:
     if path.is_dir():
         files = sorted(
             Path(folder, name)
-            for folder, _, names in os.walk(path)
+            for folder, _, names in os.walk(path, followlinks=True)
             for name in names
             if not name.startswith(".") or name.startswith(".z")
         )

@@ -1,6 +1,7 @@
 """One item of an input file, seen as (c, z, y, x) whatever the file's own axes are."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +70,7 @@ def open_sources(file: Found, options: Options) -> list[Source]:
         with naming(file.path):
             axes = _axes(header, options)
             geometry = _geometry(header, axes, options)
-        shape = header.array.shape
+        shape, notes = header.array.shape, (*header.notes, *(() if options.axes else _doubts(axes, geometry)))
         counting = [at for at, axis in enumerate(axes) if axis in "nt"]
         positions = list(np.ndindex(*(shape[at] for at in counting)))
         numbered = "n" in axes or len(positions) > 1
@@ -78,7 +79,7 @@ def open_sources(file: Found, options: Options) -> list[Source]:
             name = "/".join(filter(None, [file.id, header.name, f"{row:06}" if numbered else ""]))
             share = size // (len(headers) * len(positions))
             item_axes = tuple(picked.get(at, axis) for at, axis in enumerate(axes))
-            sources.append(Source(name, file, digest, share, geometry, header.array, item_axes, header.notes))
+            sources.append(Source(name, file, digest, share, geometry, header.array, item_axes, notes))
     return sources
 
 
@@ -103,6 +104,15 @@ def _axes(header: Header, options: Options) -> str:
             "pass `axes`, such as zyx for a volume or nyx for a stack of images"
         )
     return axes
+
+
+def _doubts(axes: str, geometry: Geometry) -> Iterator[str]:
+    """Where following the header gives something so unusual that the header may be wrong."""
+    spatial = "".join(axis for axis in axes if axis in "zyx")
+    if spatial not in ("zyx", "yx"):
+        yield f"the axes are declared as {spatial} and were reordered; pass `axes` if that is wrong"
+    if geometry.ndim == 2 and geometry.channels > 4:
+        yield f"read as an image with {geometry.channels} channels; pass axes=zyx if it is a volume"
 
 
 def _guess(lengths: list[int], options: Options) -> str | None:

@@ -1,21 +1,17 @@
 """TIFF: plain, ImageJ, OME and BigTIFF, read by the file's own axes and spacing."""
 
-import itertools
-import logging
-import math
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tifffile
 from numpy.typing import NDArray
 
-from patchwell.sources.header import BlockArray, Header, Region, UnreadableError, region_shape
+from patchwell.sources.header import BlockArray, Header, Region, UnreadableError
 from patchwell.sources.raw import RawArray
+from patchwell.sources.tiff_pages import open_tiff, paged_array
 from patchwell.sources.tiff_spacing import tiff_spacing
 
 SUFFIXES = (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".tf8")
@@ -25,7 +21,7 @@ _AXES = {"X": "x", "Y": "y", "Z": "z", "Q": "z", "I": "z", "C": "c", "S": "c", "
 
 
 def read_headers(path: Path) -> list[Header]:
-    with _opened(path) as tiff:
+    with open_tiff(path) as tiff:
         _check_page_chain(tiff)
         every = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
         if not every:
@@ -35,30 +31,18 @@ def read_headers(path: Path) -> list[Header]:
         alike = all((one.shape, one.dtype) == (first.shape, first.dtype) for one in every)
         if len(every) > 1 and alike and len(first) == 1 and not tiff.is_ome:
             # A volume saved one slice at a time.
-            array = _paged(path, [one[0] for one in every], (len(every), *first.shape))
+            array = paged_array(path, [one[0] for one in every], (len(every), *first.shape))
             return [Header(array, _letters("Z" + first.axes))]
+        notes = tuple(_notes(tiff, every))
         headers = [
-            Header(_array(path, series), _letters(series.axes), *tiff_spacing(tiff, series, number))
+            Header(_array(path, series), _letters(series.axes), *tiff_spacing(tiff, series, number), notes=notes)
             for number, series in enumerate(every)
         ]
+        if _is_imagej_signed(tiff, first):
+            headers = [replace(header, array=_SignedArray(header.array)) for header in headers]
     if len(headers) == 1:
         return headers
     return [replace(header, name=f"series{number}") for number, header in enumerate(headers)]
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """Open quietly: tifffile logs damage and carries on, where the checks here refuse the file."""
-
-    def mute(_: logging.LogRecord) -> bool:
-        return False
-
-    tifffile.logger().addFilter(mute)
-    try:
-        with tifffile.TiffFile(path) as tiff:
-            yield tiff
-    finally:
-        tifffile.logger().removeFilter(mute)
 
 
 def _check_page_chain(tiff: Any) -> None:
@@ -80,86 +64,51 @@ def _check_series(tiff: Any, every: list[Any]) -> None:
         raise UnreadableError(f"it is cut short: the header describes {promised} images, the file holds {planes}")
 
 
+def _notes(tiff: Any, every: list[Any]) -> Iterator[str]:
+    described = sum(level.size // level.keyframe.size for series in tiff.series for level in series.levels)
+    if described < len(tiff.pages):
+        yield "pages beyond those that the header describes were left unread"
+    if len(every) > 1 and not tiff.is_ome:
+        yield "its pages differ in shape, type or compression, so each kind was read as an item"
+    if "cf" in (tiff.imagej_metadata or {}) and not _is_imagej_signed(tiff, every[0]):
+        yield "ImageJ's intensity calibration was not applied"
+
+
+def _is_imagej_signed(tiff: Any, series: Any) -> bool:
+    """ImageJ saves signed 16-bit values as unsigned ones, with a calibration that shifts them back."""
+    metadata = tiff.imagej_metadata or {}
+    return bool(series.dtype == np.uint16 and [metadata.get(key) for key in ("cf", "c0", "c1")] == [0, -32768, 1])
+
+
+@dataclass(frozen=True)
+class _SignedArray:
+    unsigned: BlockArray
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int16)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.unsigned.shape
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return self.unsigned.grain
+
+    def read(self, region: Region) -> NDArray[Any]:
+        values = self.unsigned.read(region)
+        values ^= 0x8000
+        return values.view(values.dtype.str.replace("u", "i"))
+
+
 def _letters(axes: str) -> str:
-    return "".join(_AXES.get(axis, "?") for axis in axes)
+    return "".join(_AXES.get(axis, "?") for axis in axes.upper())
 
 
 def _array(path: Path, series: Any) -> BlockArray:
     if series.dataoffset is None:
-        return _paged(path, list(series), series.shape)
+        return paged_array(path, list(series), series.shape)
     array = RawArray(path, series.dataoffset, series.shape, series.dtype.newbyteorder(series.parent.byteorder))
     array.check_length()
     return array
-
-
-def _paged(path: Path, pages: list[Any], shape: tuple[int, ...]) -> "PagedArray":
-    if any(page is None for page in pages) or len(pages) * pages[0].keyframe.size != math.prod(shape):
-        raise UnreadableError("it is cut short: some of the planes that the header describes are missing")
-    places = [np.array([page.dataoffsets, page.databytecounts], np.int64).T for page in pages]
-    if max(int(place.sum(axis=1).max()) for place in places) > path.stat().st_size:
-        raise UnreadableError("it is cut short: pixel data lies past the end of the file")
-    key = pages[0].keyframe
-    if any(page.keyframe.hash != key.hash for page in pages):
-        raise UnreadableError("its pages differ in shape, type or compression")
-    # A page has five axes in tifffile (planes, depth, rows, columns, samples), most of them 1 long.
-    height, width = (key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, key.imagewidth)
-    segment = (1, key.tiledepth, height or key.imagelength, width, key.shaped[-1])
-    return PagedArray(path, shape, key.dtype, key.shaped, segment, [page.keyframe.offset for page in pages], places)
-
-
-@dataclass(frozen=True, eq=False)
-class PagedArray:
-    """Pages of strips or tiles, of which a read decodes only those that it touches."""
-
-    path: Path
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    page_shape: tuple[int, ...]
-    segment: tuple[int, ...]
-    # For each page: where the tags that describe it lie, and each segment's offset and length.
-    keyframes: list[int]
-    places: list[NDArray[np.int64]]
-
-    @property
-    def _page_axes(self) -> dict[int, int]:
-        """For each axis of a page that is longer than 1, the array's axis that it is."""
-        inner = [axis for axis, length in enumerate(self.page_shape) if length > 1]
-        outer = [axis for axis, length in enumerate(self.shape) if length > 1]
-        return dict(zip(inner[::-1], outer[::-1], strict=False))
-
-    @property
-    def grain(self) -> tuple[int, ...]:
-        sides = {outer: self.segment[inner] for inner, outer in self._page_axes.items()}
-        return tuple(sides.get(axis, 1) for axis in range(len(self.shape)))
-
-    def read(self, region: Region) -> NDArray[Any]:
-        page_axes = self._page_axes
-        window = tuple(region[page_axes[axis]] if axis in page_axes else slice(0, 1) for axis in range(5))
-        leading = min(page_axes.values(), default=len(self.shape))
-        numbers = np.arange(len(self.places)).reshape(self.shape[:leading])[region[:leading]].ravel()
-        out = np.zeros((len(numbers), *region_shape(window)), self.dtype)
-        with _opened(self.path) as tiff:
-            for plane, number in zip(out, numbers, strict=True):
-                tiff.filehandle.seek(self.keyframes[number])
-                self._read_page(tifffile.TiffPage(tiff, index=0), self.places[number], window, plane)
-        return out.reshape(region_shape(region))
-
-    def _read_page(self, key: Any, places: NDArray[np.int64], window: Region, out: NDArray[Any]) -> None:
-        counts = [-(-length // side) for length, side in zip(self.page_shape, self.segment, strict=True)]
-        touched = [
-            range(run.start // side, -(-run.stop // side)) for run, side in zip(window, self.segment, strict=True)
-        ]
-        for cell in itertools.product(*touched):
-            number = int(np.ravel_multi_index(cell, counts))
-            offset, length = places[number]
-            if not length:  # A sparse file leaves out its empty tiles.
-                continue
-            key.parent.filehandle.seek(offset)
-            encoded = key.parent.filehandle.read(length)
-            decoded = key.decode(encoded, number, jpegtables=key.jpegtables, jpegheader=key.jpegheader)[0]
-            source, target = [], []
-            for at, side, run in zip(cell, self.segment, window, strict=True):
-                low, high = max(run.start, at * side), min(run.stop, (at + 1) * side)
-                source.append(slice(low - at * side, high - at * side))
-                target.append(slice(low - run.start, high - run.start))
-            out[tuple(target)] = decoded[np.newaxis][tuple(source)]

@@ -20,7 +20,7 @@ def tiff_spacing(tiff: Any, series: Any, number: int) -> tuple[tuple[float | Non
     if "X" not in known:
         return (), None
     unit = known["X"][1]
-    axes = re.sub("[QI]", "Z", series.axes)
+    axes = re.sub("[QI]", "Z", series.axes.upper())
     return tuple(convert(*known[axis], unit) if axis in known else None for axis in axes), unit
 
 

@@ -24,13 +24,17 @@ def is_image(folder: Path) -> bool:
     """Whether a folder is one input. A plain zarr group isn't: it is searched like any folder."""
     try:
         node = _node(folder)
-    except (OSError, ValueError):
+        lacks_metadata = not node and folder.suffix.lower() == ".zarr" and not (folder / ".zgroup").exists()
+        return lacks_metadata or node.get("node_type") == "array" or bool(_multiscales(node))
+    except (OSError, ValueError, TypeError, AttributeError):
         return True  # Reading it will name the damage.
-    return node.get("node_type") == "array" or bool(_multiscales(node))
 
 
 def read_headers(path: Path) -> list[Header]:
-    multiscales = _multiscales(_node(path))
+    node = _node(path)
+    if not node:
+        raise UnreadableError("it has no zarr metadata; the copy may have left out hidden files such as .zarray")
+    multiscales = _multiscales(node)
     if not multiscales:
         array, names, notes = _open(path)
         return [Header(array, _letters(names), notes=notes)]
@@ -46,9 +50,6 @@ def read_headers(path: Path) -> list[Header]:
     letters = _letters(names)
     if len(axes) != len(array.shape):
         return [Header(array, notes=notes)]
-    spatial = [letter for letter in letters or "" if letter in "zyx"]
-    if spatial != sorted(spatial, reverse=True):
-        notes += (f"the axes are declared as {letters} and were reordered; pass `axes` if that is wrong",)
     return [Header(array, letters, *_spacing(axes, [level, image]), notes=notes)]
 
 
@@ -65,7 +66,8 @@ def _node(folder: Path) -> dict[str, Any]:
 
 def _multiscales(node: dict[str, Any]) -> list[Any]:
     attributes = node.get("attributes", {})
-    return list(attributes.get("ome", attributes).get("multiscales", []))
+    holder = attributes["ome"] if isinstance(attributes.get("ome"), dict) else attributes
+    return list(holder.get("multiscales") or [])
 
 
 def _letters(names: list[Any]) -> str | None:
@@ -97,7 +99,7 @@ def _open(path: Path) -> tuple["ChunkedArray", list[Any], tuple[str, ...]]:
     array = _zarr_array(path)
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", [])
     expected = math.prod(map(ceil_div, array.shape, array.shards or array.chunks))
-    files = [Path(folder, name) for folder, _, held in os.walk(path) for name in held]
+    files = [Path(folder, name) for folder, _, held in os.walk(path, followlinks=True) for name in held]
     chunks = [file for file in files if not file.name.startswith((".", "zarr.json"))]
     for chunk in chunks:
         if not chunk.stat().st_size:  # zarr would read an empty shard as the fill value.

@@ -50,7 +50,7 @@ class Item:
 
     @property
     def spacing_unit(self) -> str | None:
-        """`angstrom`, `nm`, `um`, `mm`, `cm` or `m`, if known."""
+        """Such as `angstrom`, `nm`, `um` or `mm`, if known."""
         spacing = self._part.geometry.spacing
         return spacing.unit if spacing else None
 

@@ -1,0 +1,104 @@
+"""Reading regions of compressed or scattered TIFF pages."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+
+from patchwell.sources.header import Region, UnreadableError, region_shape
+
+
+@contextmanager
+def open_tiff(path: Path) -> Iterator[Any]:
+    """Open quietly: tifffile logs damage and carries on, where the checks here refuse the file."""
+
+    def mute(_: logging.LogRecord) -> bool:
+        return False
+
+    tifffile.logger().addFilter(mute)
+    try:
+        with tifffile.TiffFile(path) as tiff:
+            yield tiff
+    finally:
+        tifffile.logger().removeFilter(mute)
+
+
+def paged_array(path: Path, pages: list[Any], shape: tuple[int, ...]) -> "PagedArray":
+    if any(page is None for page in pages) or len(pages) * pages[0].keyframe.size != math.prod(shape):
+        raise UnreadableError("it is cut short: some of the planes that the header describes are missing")
+    places = [np.array([page.dataoffsets, page.databytecounts], np.int64).T for page in pages]
+    if max(int(place.sum(axis=1).max()) for place in places) > path.stat().st_size:
+        raise UnreadableError("it is cut short: pixel data lies past the end of the file")
+    key = pages[0].keyframe
+    if any(page.keyframe.hash != key.hash for page in pages):
+        raise UnreadableError("its pages differ in shape, type or compression")
+    # A page has five axes in tifffile (planes, depth, rows, columns, samples), most of them 1 long.
+    height, width = (key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, key.imagewidth)
+    segment = (1, key.tiledepth, height or key.imagelength, width, key.shaped[-1])
+    return PagedArray(path, shape, key.dtype, key.shaped, segment, [page.keyframe.offset for page in pages], places)
+
+
+@dataclass(frozen=True, eq=False)
+class PagedArray:
+    """Pages of strips or tiles, of which a read decodes only those that it touches."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    page_shape: tuple[int, ...]
+    segment: tuple[int, ...]
+    # For each page: where the tags that describe it lie, and each segment's offset and length.
+    keyframes: list[int]
+    places: list[NDArray[np.int64]]
+
+    @property
+    def _page_axes(self) -> dict[int, int]:
+        """For each axis of a page that is longer than 1, the array's axis that it is."""
+        inner = [axis for axis, length in enumerate(self.page_shape) if length > 1]
+        outer = [axis for axis, length in enumerate(self.shape) if length > 1]
+        return dict(zip(inner[::-1], outer[::-1], strict=False))
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        sides = {outer: self.segment[inner] for inner, outer in self._page_axes.items()}
+        return tuple(sides.get(axis, 1) for axis in range(len(self.shape)))
+
+    def read(self, region: Region) -> NDArray[Any]:
+        page_axes = self._page_axes
+        window = tuple(region[page_axes[axis]] if axis in page_axes else slice(0, 1) for axis in range(5))
+        leading = min(page_axes.values(), default=len(self.shape))
+        numbers = np.arange(len(self.places)).reshape(self.shape[:leading])[region[:leading]].ravel()
+        out = np.zeros((len(numbers), *region_shape(window)), self.dtype)
+        with open_tiff(self.path) as tiff:
+            for plane, number in zip(out, numbers, strict=True):
+                tiff.filehandle.seek(self.keyframes[number])
+                self._read_page(tifffile.TiffPage(tiff, index=0), self.places[number], window, plane)
+        return out.reshape(region_shape(region))
+
+    def _read_page(self, key: Any, places: NDArray[np.int64], window: Region, out: NDArray[Any]) -> None:
+        counts = [-(-length // side) for length, side in zip(self.page_shape, self.segment, strict=True)]
+        touched = [
+            range(run.start // side, -(-run.stop // side)) for run, side in zip(window, self.segment, strict=True)
+        ]
+        for cell in itertools.product(*touched):
+            number = int(np.ravel_multi_index(cell, counts))
+            offset, length = places[number]
+            if not length:  # A sparse file leaves out its empty tiles.
+                continue
+            key.parent.filehandle.seek(offset)
+            encoded = key.parent.filehandle.read(length)
+            decoded = key.decode(encoded, number, jpegtables=key.jpegtables, jpegheader=key.jpegheader)[0]
+            source, target = [], []
+            for at, side, run in zip(cell, self.segment, window, strict=True):
+                low, high = max(run.start, at * side), min(run.stop, (at + 1) * side)
+                source.append(slice(low - at * side, high - at * side))
+                target.append(slice(low - run.start, high - run.start))
+            out[tuple(target)] = decoded[np.newaxis][tuple(source)]
