@@ -2,8 +2,12 @@
 
 import json
 import os
+import signal
 import socket
+import subprocess
+import sys
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -99,6 +103,33 @@ def test_an_api_that_is_down_gets_one_message(raw, tmp_path, silent_api):
     run = run_command("prepare", raw, tmp_path / "out", env=silent_api)
     assert (run.returncode, len(run.stderr.splitlines())) == (1, 1)
     assert "doesn't answer" in run.stderr
+
+
+STALLS_WHILE_CONVERTING = """
+import time, patchwell.build.convert as convert
+def stall(*_):
+    print("converting", flush=True)
+    time.sleep(1)
+    return survey_shard(*_)
+survey_shard, convert.survey_shard = convert.survey_shard, stall
+import patchwell_flows.__main__
+"""
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+def test_an_interrupted_run_takes_its_temporary_server_along(raw, tmp_path, send, number):
+    command = [sys.executable, "-c", STALLS_WHILE_CONVERTING, "prepare", raw, tmp_path / "out", "--prefect"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as run:
+        try:
+            assert run.stdout.readline().startswith(b"converting")
+            send(run.pid, number)
+            _, errors = run.communicate(timeout=120)
+            assert (run.returncode, b"Traceback" in errors) == (128 + number, False)
+            with pytest.raises(ProcessLookupError):
+                os.killpg(run.pid, 0)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(run.pid, signal.SIGKILL)
 
 
 def test_the_demo_needs_no_server_and_ignores_a_configured_one(tmp_path, silent_api):

@@ -12,7 +12,7 @@ from patchwell.build.workers import Progress
 from patchwell.errors import PatchwellError
 from patchwell.options import Options
 from patchwell_flows.report import report_of
-from patchwell_flows.server import configure_for_command, configured_api
+from patchwell_flows.server import configure_for_command, configured_api, start_temporary_server
 
 
 def run_prepare(source: str, output: str, options: Options, as_flow: bool) -> dict[str, Any]:
@@ -27,6 +27,8 @@ def run_prepare(source: str, output: str, options: Options, as_flow: bool) -> di
 
         if api:
             _check_reachable()
+        else:
+            start_temporary_server()
         progress_listener.set(progress)
         return prepare_dataset(source, output, options)
 

@@ -1,7 +1,13 @@
 """Which Prefect server a run uses. Prefect reads its settings on import, so this module doesn't import it."""
 
+import atexit
 import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from patchwell.errors import PatchwellError
 
 
 def keep_prefect_local() -> None:
@@ -43,6 +49,30 @@ def configure_for_command(force_flow: bool) -> None:
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "true")
     if force_flow and os.environ.get("PREFECT_API_URL") == "":  # Prefect would try to send its events there.
         del os.environ["PREFECT_API_URL"]
+
+
+def start_temporary_server() -> None:
+    """Start the server that Prefect would start by itself, but so that it ends with us and not before.
+
+    Ctrl-C reaches the whole process group. If the server died of it, the flow would spend a minute
+    trying to report its own end.
+    """
+    from prefect.server.api.server import SubprocessASGIServer
+
+    server = SubprocessASGIServer()
+    atexit.register(server.stop)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # A child inherits the signal mask of the thread that starts it.
+    starter = ThreadPoolExecutor(1, initializer=signal.pthread_sigmask, initargs=(signal.SIG_BLOCK, {signal.SIGINT}))
+    try:
+        starter.submit(server.start).result()
+    except RuntimeError as error:
+        raise PatchwellError(f"Prefect's temporary server didn't start: {error}") from error
+    except BaseException:
+        server.stop()
+        raise
+    finally:
+        starter.shutdown(wait=False)
 
 
 def isolated_environment(home: Path) -> dict[str, str]:
