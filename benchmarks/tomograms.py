@@ -73,6 +73,8 @@ def main(folder: Path) -> bool:
     seven = run_patchwell("prepare", raw, store)
     share = size_of(store) / size_of(raw)
     rates = read_rates(raw, store)
+    shutil.rmtree(store)
+    crowded = run_patchwell("prepare", raw, store, "--workers", 32, "--memory", "600MB").peak_bytes
     shutil.rmtree(raw)
 
     simulate_tomograms(raw, 1, TEN_TIMES).unlink()
@@ -91,6 +93,7 @@ def main(folder: Path) -> bool:
             verdict("store size", f"{share:.1%} of the source", "55% or less", share <= 0.55),
             verdict("peak memory", peaks, "1 GB or less", peak <= 1e9),
             verdict("memory at ten times the volume", f"{growth:.2f}×", "within 15%", abs(growth - 1) <= 0.15),
+            verdict("32 workers in 600 MB", f"{crowded / 1e6:.0f} MB", "600 MB or less", crowded <= 6e8),
         ]
     )
 

@@ -84,7 +84,8 @@ def test_outliers_force_float32_until_they_are_clipped(tmp_path, rng, caplog):
     item = prepare_array(tmp_path, values)[0]
     assert item.dtype == "float32"
     assert item.error == pytest.approx(true_error(item.read()[0], values), rel=1e-3)
-    assert "`clip`" in caplog.text
+    assert "16 bits would lose too much; `clip`" in caplog.text
+    assert "outliers dominate the std" in caplog.text
 
     item = pw.prepare(tmp_path / "array.zarr", tmp_path / "out.zarr", clip=(0.1, 99.9))[0]
     bounds = item.stats.min[0], item.stats.max[0]
@@ -92,6 +93,20 @@ def test_outliers_force_float32_until_they_are_clipped(tmp_path, rng, caplog):
     assert bounds == pytest.approx(np.percentile(values, [0.1, 99.9]), abs=0.01)
     assert item.stats.std[0] == pytest.approx(values.clip(*bounds).std(), rel=1e-6)
     np.testing.assert_allclose(item.read()[0], values.clip(*bounds), atol=1e-4)
+
+
+@pytest.mark.parametrize(("share", "fill"), [(0.002, -9999), (0.002, 1e6), (0.3, -9999), (0.7, -9999)])
+def test_many_fill_values_do_not_flatten_the_signal(tmp_path, rng, share, fill):
+    values = np.where(rng.random(SHAPE) < share, fill, rng.normal(0, 0.01, SHAPE)).astype(np.float32)
+    np.testing.assert_allclose(prepare_array(tmp_path, values)[0].read()[0], values, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.0005])
+def test_zero_padding_and_sparse_data_are_still_downcast(tmp_path, rng, share):
+    values = np.where(rng.random(SHAPE) < share, rng.random(SHAPE), 0)
+    item = prepare_array(tmp_path, values)[0]
+    assert item.dtype == "uint16"
+    assert item.error == pytest.approx(np.sqrt(np.mean((through_zarr(item)[0] - values) ** 2)) / values.std(), rel=0.01)
 
 
 def test_clipped_integers_stay_whole(tmp_path, rng):
@@ -128,6 +143,7 @@ def test_nan_and_infinity_are_kept_and_stream_as_zero(tmp_path, rng):
         (lambda values: values * 1e6, {"dtype": "float16"}, "over max_error=0.001"),
         (lambda values: np.where(values > 3, np.nan, values), {"dtype": "uint16"}, "can't hold its NaN"),
         (lambda values: values * np.nan, {}, "nothing but NaN"),
+        (lambda values: values * 1e-50, {}, "beyond the range of float32"),
         (lambda values: values * 1e300, {}, "beyond the range of float32"),
     ],
 )

@@ -131,7 +131,7 @@ def test_a_users_files_in_a_dataset_are_never_deleted(raw, out):
 def test_a_run_with_nothing_to_do_writes_nothing(raw, out):
     first = pw.prepare(raw, out, patch=8, max_error=0.02)
     before = snapshot(out)
-    assert pw.prepare(raw, out).version == first.version
+    assert pw.prepare(raw, out).version == pw.prepare(raw, out, workers=1, memory="2GB").version == first.version
     assert snapshot(out) == before
 
 
@@ -188,12 +188,21 @@ def test_tilt_series_are_not_mixed_with_volumes(raw, out, rng, caplog):
     assert "no file matches *.ali" in caplog.text
 
 
-def test_a_lost_shard_is_rebuilt(raw, out):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda shard: shard.unlink(),
+        lambda shard: shard.write_bytes(bytes(shard.stat().st_size)),
+        lambda shard: shard.with_name("zarr.json").unlink(),
+        lambda shard: (shard.parent.parent / "record/zarr.json").write_text(""),
+    ],
+)
+def test_a_damaged_part_is_rebuilt(raw, out, damage):
     first = pw.prepare(raw, out)
     expected = first["TS_2"].read()
-    shard_files(first["TS_2"])[0].unlink()
+    damage(*shard_files(first["TS_2"]))
     second = pw.prepare(raw, out)
-    assert parts(second)["TS_10"] == parts(first)["TS_10"]
+    assert [parts(second)[name] == path for name, path in parts(first).items()] == [False, True]
     np.testing.assert_array_equal(second["TS_2"].read(), expected)
 
 

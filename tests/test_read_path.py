@@ -1,6 +1,5 @@
 """The fast path against zarr-python, and against shards that lie."""
 
-import json
 import mmap
 import os
 from pathlib import Path
@@ -13,6 +12,7 @@ from hypothesis import strategies as st
 
 import patchwell as pw
 from making import crop, noise, prepare_array, run_python, shard_files, through_zarr
+from patchwell.store.files import read_record, write_record
 from patchwell.store.gather import gather
 
 DTYPES = [f"{kind}{size}" for kind in "ui" for size in (1, 2, 4, 8)] + ["f2", "f4", "f8"]
@@ -126,12 +126,18 @@ def test_a_shard_cut_while_it_is_mapped_is_an_error(item):
         item.read()
 
 
-def test_a_record_with_impossible_shapes_is_an_error(item, tmp_path):
+def test_an_altered_record_is_an_error(item, tmp_path):
     record = Path(item.zarr_path, "record/zarr.json")
-    metadata = json.loads(record.read_text())
+    record.write_text(record.read_text().replace(str(item.offset[0]), "1.0", 1))
+    with pytest.raises(pw.DatasetError, match="checksum doesn't match"):
+        pw.open(tmp_path / "out.zarr")[0].read()
+
+
+def test_a_record_with_impossible_shapes_is_an_error(item, tmp_path):
+    folder = Path(item.zarr_path, "record")
+    record = read_record(folder)
     for chunk in ([0, 16, 64], [2**22, 2**21, 2**21], [16, 16, 32]):
-        metadata["attributes"]["patchwell"]["chunk"] = chunk
-        record.write_text(json.dumps(metadata))
+        write_record(folder, {**record, "chunk": chunk})
         with pytest.raises(pw.DatasetError, match="damaged"):
             pw.open(tmp_path / "out.zarr")[0].read()
 

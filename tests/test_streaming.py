@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 import patchwell as pw
 from making import crop, noise, prepare_array, run_python, write_mrc
+from patchwell.lazy import lazy_property
 
 SHAPES = {"a": (20, 40, 60), "b": (40, 40, 60), "unlabelled": (20, 40, 60)}
 PICKS = {"rare": [("a", 0, 39, 59)], "common": [("b", 30, 20, x) for x in range(5, 30, 3)] + [("a", 10, 8, 8)]}
@@ -173,6 +175,21 @@ def test_a_forked_child_reads_through_the_parents_mappings(dataset):
     process.join(60)
     process.kill()
     assert process.exitcode == 0
+
+
+def test_a_lazy_property_holds_no_lock_that_a_fork_could_inherit():
+    both_inside = threading.Barrier(2, timeout=30)
+
+    class Slow:
+        @lazy_property
+        def turn(self):
+            return both_inside.wait()
+
+    objects = [Slow(), Slow()]
+    with ThreadPoolExecutor(2) as pool:
+        turns = list(pool.map(lambda one: one.turn, objects))
+    assert sorted(turns) == [0, 1]
+    assert [one.turn for one in objects] == turns
 
 
 def test_a_fresh_process_streams_a_pickle_with_nothing_heavy_and_no_compiling(dataset, tmp_path):

@@ -38,10 +38,6 @@ class Geometry:
         """The extent as users see it: an image has no z."""
         return self.extent[-self.ndim :]
 
-    @property
-    def values(self) -> int:
-        return self.channels * math.prod(self.extent)
-
 
 @dataclass(frozen=True)
 class Box:

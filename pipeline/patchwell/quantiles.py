@@ -16,6 +16,8 @@ _CORE_PERCENTILES = (0.1, 99.9)
 _TOLERANCE = 0.002
 # A value that makes up this share of the data (padding, air) keeps its exact place.
 _HEAVY_SHARE = 0.01
+# The middle half of a Gaussian, in std.
+_GAUSSIAN_HALF_WIDTH = 1.349
 _MERGED_KNOTS = 10_000
 
 
@@ -71,6 +73,19 @@ class Quantiles:
         middles = (self.values[1:] + self.values[:-1]) / 2 - low
         spread = (middles - np.average(middles, weights=weights)) ** 2 + np.diff(self.values) ** 2 / 12
         return float(np.sqrt(np.average(spread, weights=weights)))
+
+    def bulk_std(self) -> float:
+        """The std of the most crowded half of the values, had they been Gaussian; infinite if it has none.
+
+        A value that is known to repeat is left out, as it may be padding that outnumbers the signal.
+        """
+        weights = np.where(np.diff(self.values) > 0, np.diff(self.ranks), 0)
+        if weights.sum() < 100:
+            return np.inf
+        ranks = np.append(0, weights.cumsum()) / weights.sum()
+        starts = np.linspace(0.005, 0.495, 50)
+        widths = np.interp(starts + 0.5, ranks, self.values) - np.interp(starts, ranks, self.values)
+        return float(widths.min()) / _GAUSSIAN_HALF_WIDTH
 
     def thinned(self, tolerance: float = _TOLERANCE) -> "Quantiles":
         """Drop the knots that a straight line nearly hits."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from patchwell.errors import OptionError
+from patchwell.lazy import lazy_property
 from patchwell.quantiles import Floats, Quantiles
 
 
@@ -43,7 +43,7 @@ class Stats(Moments):
 
     _load_quantiles: Callable[[], list[Quantiles]] = field(repr=False)
 
-    @cached_property
+    @lazy_property
     def _quantiles(self) -> list[Quantiles]:
         return self._load_quantiles()
 

@@ -1,6 +1,6 @@
 """Stage 2: turn each new or changed source into a finished part."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,10 @@ from patchwell.store.shards import ShardRecord
 _USUAL_PASSES = 2
 # Further from the median than this many std, the centre costs the histogram its precision.
 _CENTRE_REACH = 4
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FLOAT32 = np.finfo(np.float32)
+# How much worse than `max_error` the bulk of the values may fare, measured against its own spread.
+_BULK_ALLOWANCE = 10
+_OUTLIER_DOMINANCE = 10
 
 
 def convert(plan: Plan, progress: Progress | None = None) -> dict[str, Part]:
@@ -31,15 +34,21 @@ def convert(plan: Plan, progress: Progress | None = None) -> dict[str, Part]:
     A bad source doesn't stop the others: their parts stay for the next run to adopt.
     """
     work = _USUAL_PASSES * sum(shard.voxels for job in plan.jobs for shard in job.blocks.layout.shards)
-    in_use = set(plan.previous.parts if plan.previous else ())
     try:
         with start_workers(plan.threads, Meter("Converting", work, progress)) as workers:
             outcomes = workers.each_item(partial(_attempt, plan, workers), plan.jobs)
     finally:
-        remove_unfinished_parts(plan.output, in_use)
-    raise_faults([outcome for outcome in outcomes if isinstance(outcome, str)])
+        remove_unfinished_parts(plan.output)
+    raise_faults([*(outcome for outcome in outcomes if isinstance(outcome, str)), *_changed_files(plan)])
     made = zip(plan.jobs, outcomes, strict=True)
     return {**plan.finished, **{job.blocks.source.id: part for job, part in made if isinstance(part, Part)}}
+
+
+def _changed_files(plan: Plan) -> Iterator[str]:
+    """A part made from a changing file is never adopted either, as its fingerprint has gone."""
+    for source in {job.blocks.source.file: job.blocks.source for job in plan.jobs}.values():
+        if source.has_changed():
+            yield f"{source.file.path}: it changed while it was being converted; run again once it is complete"
 
 
 def _attempt(plan: Plan, workers: Workers, job: Job) -> Part | str:
@@ -63,8 +72,12 @@ class _Conversion:
             self.blocks = replace(self.blocks, bounds=_as_type(bounds, self.source.dtype))
             surveys, quantiles = self._survey(list(map(_median, surveys, quantiles)))
         moments = self._moments(surveys)
-        encoding, shards, error = self._encode(surveys, moments, np.array([one.core_std() for one in quantiles]))
-        self.source.check_unchanged()
+        core = np.array([channel.core_std() for channel in quantiles])
+        # Where nearly all values are equal, the rest are the signal, not outliers.
+        spread = np.where(core > 0, core, moments.std)
+        # Fill values or hot pixels beyond 0.1% inflate the core's std too, and would pass a flattened signal.
+        strict_spread = np.minimum(spread, [_BULK_ALLOWANCE * channel.bulk_std() for channel in quantiles])
+        encoding, shards, error = self._encode(surveys, moments, spread, strict_spread)
         part = Part(
             self.name,
             self.job.recipe,
@@ -75,7 +88,7 @@ class _Conversion:
             error,
             moments,
             shards,
-            self._notes(moments, encoding),
+            tuple(self._notes(moments, spread, encoding)),
         )
         finish_part(self.root, self.source.id, part, [channel.thinned() for channel in quantiles])
         return part
@@ -86,7 +99,8 @@ class _Conversion:
             surveys = self.workers.merged(task, self.blocks.layout.shards, merge_surveys)
             if not all(survey.count for survey in surveys):
                 raise self._fault("it holds nothing but NaN or infinity")
-            if any(max(-survey.low, survey.high) > _FLOAT32_MAX for survey in surveys):
+            peaks = [max(-survey.low, survey.high) for survey in surveys]
+            if any(peak and not float(_FLOAT32.tiny) <= peak <= float(_FLOAT32.max) for peak in peaks):
                 raise self._fault("it holds values beyond the range of float32, in which items are streamed")
             quantiles = [survey.quantiles() for survey in surveys]
             medians = list(map(_median, surveys, quantiles))
@@ -97,12 +111,14 @@ class _Conversion:
         return surveys, quantiles
 
     def _encode(
-        self, surveys: list[Survey], moments: Moments, spread: Floats
+        self, surveys: list[Survey], moments: Moments, spread: Floats, strict_spread: Floats
     ) -> tuple[Encoding, tuple[ShardRecord, ...], float]:
         """Write the first candidate whose measured error is allowed."""
         dtype, max_error = self.options.dtype, self.options.max_error
         cause = f"dtype={dtype} can't hold its NaN or infinite values; use dtype=auto"
-        for encoding in candidates(self.source.dtype, dtype, surveys, not moments.non_finite.any(), max_error * spread):
+        for encoding in candidates(
+            self.source.dtype, dtype, surveys, not moments.non_finite.any(), max_error * strict_spread
+        ):
             task = self._next_pass(partial(encode_shard, self.root, self.name, self.blocks, encoding))
             shards, squared_errors = zip(*self.workers.each_shard(task, self.blocks.layout.shards), strict=True)
             rms = np.sqrt(sum(squared_errors) / moments.count)
@@ -127,16 +143,16 @@ class _Conversion:
         mean, std, low, high = np.array([(one.mean, one.std, one.low, one.high) for one in surveys]).T
         return Moments(count, np.prod(self.source.geometry.extent) - count, mean, std, low, high)
 
-    def _notes(self, moments: Moments, encoding: Encoding) -> tuple[str, ...]:
-        wide = self.options.dtype == "auto" and encoding.dtype.kind == "f" and encoding.dtype.itemsize > 2
-        notes = []
+    def _notes(self, moments: Moments, spread: Floats, encoding: Encoding) -> Iterator[str]:
+        stayed_wide = encoding.dtype in (np.float32, np.float64) and self.options.dtype == "auto"
         if moments.non_finite.any():
-            notes.append("NaN or infinite values are left out of statistics and stream as 0")
-        elif wide and self.options.max_error:
-            notes.append(f"stored as {encoding.dtype}, since 16 bits would exceed max_error; `clip` cuts off outliers")
+            yield "its NaN or infinite values need a float type, are left out of statistics and stream as 0"
+        elif stayed_wide and self.options.max_error:
+            yield f"stored as {encoding.dtype}, since 16 bits would lose too much; `clip` cuts off outliers"
+        if (moments.std > _OUTLIER_DOMINANCE * spread).any():
+            yield "outliers dominate the std, so normalising leaves the other values tiny; `clip` cuts them off"
         if (moments.min == moments.max).all():
-            notes.append("every voxel has the same value")
-        return tuple(notes)
+            yield "every voxel has the same value"
 
     def _fault(self, cause: str) -> SourceError:
         row = "" if self.source.id == self.source.file.id else f" ({self.source.id})"

@@ -54,10 +54,11 @@ class Source:
         order = [self.axes.index(axis) for axis in "czyx" if axis in self.axes]
         return np.moveaxis(block, order, range(len(order))).reshape(self.geometry.channels, *box.shape)
 
-    def check_unchanged(self) -> None:
-        with naming(self.file.path):
-            if fingerprint(self.file.path)[0] != self.fingerprint:
-                raise UnreadableError("it changed while it was being converted; run again once it is complete")
+    def has_changed(self) -> bool:
+        try:
+            return fingerprint(self.file.path)[0] != self.fingerprint
+        except OSError:
+            return True
 
 
 def open_sources(file: Found, options: Options) -> list[Source]:

@@ -40,8 +40,12 @@ def chunk_key(position: Iterable[int]) -> str:
     return ".".join(["c", *map(str, position)])
 
 
+def as_bytes(array: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
+
+
 def write_array(folder: Path, array: NDArray[Any]) -> None:
-    data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    data = as_bytes(array)
     if data:
         write_file(folder / chunk_key([0] * array.ndim), data)
     attributes = {"patchwell": {"xxh3": xxhash.xxh3_64_hexdigest(data)}}

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from patchwell.errors import DatasetError
 
 METADATA = "zarr.json"
@@ -74,6 +76,23 @@ def write_group(folder: Path, attributes: dict[str, Any] | None = None) -> None:
 
 def json_bytes(document: dict[str, Any]) -> bytes:
     return json.dumps(document, allow_nan=False, indent=1).encode()
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    """Write a group whose attributes carry their own checksum."""
+    write_group(folder, {"patchwell": {**record, "xxh3": _checksum(record)}})
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    record = read_attributes(folder)
+    with reading(folder / METADATA):
+        if record.pop("xxh3") != _checksum(record):
+            raise ValueError("its checksum doesn't match")
+    return record
+
+
+def _checksum(record: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(record, sort_keys=True).encode())
 
 
 def read_attributes(folder: Path) -> dict[str, Any]:

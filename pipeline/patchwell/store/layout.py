@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from patchwell.geometry import Box, Geometry, Triple, ceil_div, round_up, triple
+from patchwell.lazy import lazy_property
 
 _CHUNKS = {3: (16, 16, 64), 2: (1, 64, 64)}
 _PADDING_ALLOWED = 0.05
@@ -37,17 +37,17 @@ class Layout:
             shard[axis] *= _even_share(units, room)
         return cls(extent, geometry.channels, chunk, triple(shard))
 
-    @cached_property
+    @lazy_property
     def shards(self) -> list[Box]:
         """The voxels of each shard, in the order that numbers them."""
         return list(Box((0, 0, 0), self.extent).split(self.shard))
 
-    @cached_property
+    @lazy_property
     def index_shape(self) -> tuple[int, ...]:
         """A shard's index: an offset and a length for each channel and chunk."""
         return (self.channels, *map(ceil_div, self.shard, self.chunk), 2)
 
-    @cached_property
+    @lazy_property
     def _shard_counts(self) -> Triple:
         return triple(map(ceil_div, self.extent, self.shard))
 

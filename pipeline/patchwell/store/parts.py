@@ -3,9 +3,8 @@
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from patchwell.errors import DatasetError
 from patchwell.geometry import Geometry, triple
+from patchwell.lazy import lazy_property
 from patchwell.quantiles import Quantiles
 from patchwell.stats import Moments
 from patchwell.store import files
@@ -20,7 +20,7 @@ from patchwell.store.arrays import chunk_key, read_array, write_array
 from patchwell.store.encoding import Encoding
 from patchwell.store.layout import Layout
 from patchwell.store.ome import LEVEL, stored_axes, write_image_metadata
-from patchwell.store.shards import ShardRecord
+from patchwell.store.shards import MappedShard, ShardRecord
 from patchwell.units import Spacing
 
 PARTS = "parts"
@@ -44,7 +44,7 @@ class Part:
     shards: tuple[ShardRecord, ...]
     notes: tuple[str, ...]
 
-    @cached_property
+    @lazy_property
     def all_finite(self) -> bool:
         return not self.moments.non_finite.any()
 
@@ -93,13 +93,13 @@ def finish_part(root: Path, item_id: str, part: Part, quantiles: Sequence[Quanti
         "shards": [asdict(shard) for shard in part.shards],
         "notes": part.notes,
     }
-    files.write_group(folder / _RECORD, {"patchwell": record})
+    files.write_record(folder / _RECORD, record)
     files.sync_folder(folder / _RECORD)
 
 
 def read_part(root: Path, name: str) -> Part:
     folder = part_path(root, name) / _RECORD
-    record = files.read_attributes(folder)
+    record = files.read_record(folder)
     with files.reading(folder):
         if record["kind"] != "image":
             raise DatasetError(f"{folder}: parts of kind {record['kind']!r} need a newer Patchwell")
@@ -127,16 +127,23 @@ def read_quantiles(root: Path, part: Part) -> list[Quantiles]:
     return [Quantiles(values[channels == at], ranks[channels == at]) for at in range(part.geometry.channels)]
 
 
+def map_shard(root: Path, part: Part, number: int) -> MappedShard:
+    """Raises `DatasetError` unless the shard has its recorded length and a sound index."""
+    path = shard_path(root, part.name, part.geometry, part.layout, number)
+    return MappedShard(path, part.shards[number].length, part.layout, part.encoding.dtype)
+
+
 def intact_part(root: Path, name: str) -> Part | None:
-    """The part, if it is finished and all its shards have their recorded length."""
+    """The part, if it is finished and whole as far as can be told without reading voxels."""
     try:
         part = read_part(root, name)
         read_quantiles(root, part)
-        paths = [shard_path(root, name, part.geometry, part.layout, number) for number in range(len(part.shards))]
-        whole = all(path.stat().st_size == shard.length for path, shard in zip(paths, part.shards, strict=True))
-    except (DatasetError, OSError):
+        for number in range(len(part.shards)):
+            map_shard(root, part, number)
+    except DatasetError:
         return None
-    return part if whole else None
+    folder = part_path(root, name)
+    return part if (folder / files.METADATA).is_file() and (folder / LEVEL / files.METADATA).is_file() else None
 
 
 def part_names_by_key(root: Path) -> dict[str, list[str]]:
@@ -147,10 +154,11 @@ def part_names_by_key(root: Path) -> dict[str, list[str]]:
     return dict(names)
 
 
-def remove_unfinished_parts(root: Path, in_use: Collection[str]) -> None:
+def remove_unfinished_parts(root: Path) -> None:
     """Delete what a failed or killed run left. Only the writer that holds the lock may call this."""
     for names in part_names_by_key(root).values():
         for name in names:
             folder = part_path(root, name)
-            if name not in in_use and not (folder / _RECORD / files.METADATA).exists():
+            record = folder / _RECORD / files.METADATA
+            if not record.exists() or not record.stat().st_size:
                 shutil.rmtree(folder, ignore_errors=True)

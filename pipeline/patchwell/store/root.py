@@ -2,7 +2,7 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from patchwell.errors import DatasetError
@@ -67,7 +67,9 @@ def sole_writer(root: Path, expected_version: str | None) -> Iterator[None]:
     with files.writing(root):
         (root / _LOCK).mkdir(parents=True, exist_ok=True)
         lock = (root / _LOCK / files.METADATA).open("ab", buffering=0)
-    with lock:
+    with lock, ExitStack() as on_exit:
+        # Closing alone wouldn't release it if the process has forked meanwhile.
+        on_exit.callback(fcntl.flock, lock, fcntl.LOCK_UN)
         with files.writing(root):
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

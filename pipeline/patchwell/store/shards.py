@@ -94,7 +94,8 @@ class MappedShard:
             if _crc(index) != self._mapping[-_CRC_BYTES:]:
                 raise ValueError("the checksum of its index doesn't match")
             self.index = np.frombuffer(index, "<u8").reshape(layout.index_shape)
-            self.values = np.frombuffer(self._mapping, dtype, index_at // dtype.itemsize)
+            bits = np.uint16 if dtype == np.float16 else dtype  # As `gather` takes them.
+            self.values = np.frombuffer(self._mapping, bits, index_at // dtype.itemsize)
 
     def check_length(self) -> None:
         """Touching a page of a file that has since shrunk would kill the process."""

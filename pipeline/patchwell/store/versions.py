@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,19 @@ from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
 from patchwell.grid import Grid
+from patchwell.lazy import lazy_property
 from patchwell.points import Points
 from patchwell.quantiles import Quantiles
 from patchwell.stats import Moments, Stats
 from patchwell.store import files
-from patchwell.store.arrays import pack_text, read_array, unpack_text, write_array
+from patchwell.store.arrays import as_bytes, pack_text, read_array, unpack_text, write_array
 from patchwell.store.parts import Part, read_quantiles
 from patchwell.store.patch_index import ItemIndex
 from patchwell.store.root import VERSIONS, current_version, set_current_version
 
 _NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
+# They are stored for the next run, but alone they make no new version.
+_MACHINE_OPTIONS = ("memory", "workers")
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Version:
         self.root, self.name, self._folder = root, name, root / VERSIONS / name
         if not _NAME.fullmatch(name) or (name != current and not self._folder.is_dir()):
             raise DatasetError(f"{root}: it has no version {name!r}; the current one is {current}")
-        attributes = files.read_attributes(self._folder)
+        attributes = files.read_record(self._folder)
         with files.reading(self._folder):
             self.source: str = attributes["source"]
             self.options: dict[str, Any] = attributes["options"]
@@ -69,15 +72,15 @@ class Version:
     def _span(self, table: str, row: int) -> slice:
         return slice(*self._column(f"{table}/start")[row : row + 2])
 
-    @cached_property
+    @lazy_property
     def ids(self) -> tuple[str, ...]:
         return unpack_text(self._column("items/id"))
 
-    @cached_property
+    @lazy_property
     def files(self) -> tuple[str, ...]:
         return unpack_text(self._column("items/file"))
 
-    @cached_property
+    @lazy_property
     def parts(self) -> tuple[str, ...]:
         return unpack_text(self._column("items/part"))
 
@@ -129,9 +132,10 @@ def publish_version(
     """Write a version and make it current, unless it would equal `previous`."""
     attributes = {"source": source, "options": options, "classes": classes, "patch": grid.size, "stride": grid.stride}
     columns = _columns(root, entries, grid)
-    digest = xxhash.xxh3_128(files.json_bytes(attributes))
+    meaningful = {name: value for name, value in options.items() if name not in _MACHINE_OPTIONS}
+    digest = xxhash.xxh3_128(files.json_bytes({**attributes, "options": meaningful}))
     for column in columns.values():
-        digest.update(column.tobytes())
+        digest.update(as_bytes(column))
     if previous and previous.digest == digest.hexdigest() and _is_readable(previous, columns):
         return previous
 
@@ -143,7 +147,7 @@ def publish_version(
     for path, column in columns.items():
         write_array(folder / path, column)
     history = {"created": now.isoformat(), "previous": previous and previous.name, "digest": digest.hexdigest()}
-    files.write_group(folder, {"patchwell": attributes | history})
+    files.write_record(folder, attributes | history)
     files.sync_tree(folder)
     set_current_version(root, name)
     return Version(root, name)
@@ -175,7 +179,7 @@ def _columns(root: Path, entries: Sequence[Entry], grid: Grid) -> dict[str, NDAr
         **_ragged("points", coords=[one.coords for one in points], classes=[one.classes for one in points]),
         **_ragged(
             "index",
-            origin=[grid.origins(part.layout.extent) for part in parts],
+            origin=[grid.origins(part.layout.extent).astype(np.int32) for part in parts],
             foreground=[entry.index.foreground for entry in entries],
             counts=[entry.index.counts for entry in entries],
         ),

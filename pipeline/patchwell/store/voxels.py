@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from patchwell.errors import DatasetError
 from patchwell.geometry import Triple, triple
 from patchwell.store.gather import gather
-from patchwell.store.parts import Part, read_part, shard_path
-from patchwell.store.shards import MappedShard
+from patchwell.store.parts import Part, map_shard, read_part
 
 _MOST_MAPPINGS = 1024
 
@@ -24,7 +23,7 @@ class VoxelReader:
         self._root = root
         # The caches don't refer to self, so dropping the reader unmaps at once, with no garbage collection.
         self.part = cache(partial(read_part, root))
-        self._shard = lru_cache(_mappings_allowed())(partial(_map_shard, root))
+        self._shard = lru_cache(_mappings_allowed())(partial(map_shard, root))
 
     def __reduce__(self) -> tuple[type["VoxelReader"], tuple[Path]]:
         return VoxelReader, (self._root,)
@@ -41,12 +40,6 @@ class VoxelReader:
             within = (origin[0] - box.start[0], origin[1] - box.start[1], origin[2] - box.start[2])
             if not gather(shard.values, shard.index, layout.chunk, box.shape, within, halves, terms, out):
                 raise DatasetError(f"{shard.path}: it is damaged (its index doesn't lead to a whole chunk)")
-
-
-def _map_shard(root: Path, part: Part, number: int) -> MappedShard:
-    path = shard_path(root, part.name, part.geometry, part.layout, number)
-    dtype = np.dtype(np.uint16) if part.encoding.dtype == np.float16 else part.encoding.dtype
-    return MappedShard(path, part.shards[number].length, part.layout, dtype)
 
 
 def _mappings_allowed() -> int:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from patchwell.errors import MissingItemError, OptionError
 from patchwell.geometry import triple
 from patchwell.grid import Grid, Sides
+from patchwell.lazy import lazy_property
 from patchwell.stats import Stats
 from patchwell.store.patch_index import ItemIndex, measure_index
 from patchwell.store.versions import Version
@@ -55,7 +55,7 @@ class Dataset:
     def version(self) -> str:
         return self._version.name
 
-    @cached_property
+    @lazy_property
     def ids(self) -> list[str]:
         return [self._version.ids[row] for row in self._rows.tolist()]
 
@@ -64,7 +64,7 @@ class Dataset:
         """Names by id, where 0 is the background. Empty without labels."""
         return list(self._version.classes)
 
-    @cached_property
+    @lazy_property
     def stats(self) -> Stats:
         """Statistics over every voxel of these items."""
         return self._version.stats(self._rows)
@@ -119,7 +119,7 @@ class Dataset:
         normaliser = Normaliser(normalize, len(grid.size), self.stats)
         return Patches(self._version, self._rows, self._reader, grid.size, drawing, normaliser, seed)
 
-    @cached_property
+    @lazy_property
     def _positions(self) -> dict[str, int]:
         return {self._version.ids[row]: position for position, row in enumerate(self._rows.tolist())}
 

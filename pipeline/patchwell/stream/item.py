@@ -1,6 +1,5 @@
 """One volume or image of a dataset."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import NDArray
 
 from patchwell.geometry import triple
 from patchwell.grid import Sides, per_axis
+from patchwell.lazy import lazy_property
 from patchwell.points import Points
 from patchwell.quantiles import Floats
 from patchwell.stats import Stats
@@ -54,7 +54,7 @@ class Item:
         spacing = self._part.geometry.spacing
         return spacing.unit if spacing else None
 
-    @cached_property
+    @lazy_property
     def stats(self) -> Stats:
         return self._version.stats(np.array([self._row]))
 
