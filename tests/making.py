@@ -15,7 +15,9 @@ import patchwell as pw
 def write_mrc(path, array, voxel_size=10.0, **header):
     path.parent.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # mrcfile objects to NaN, which some tests want.
+        # mrcfile objects to NaN, which some tests want, and NumPy 2.5 to how it writes big-endian files.
+        warnings.simplefilter("ignore", RuntimeWarning)
+        warnings.filterwarnings("ignore", "Setting the dtype", DeprecationWarning)
         with mrcfile.new(path, array, overwrite=True) as mrc:
             mrc.voxel_size = voxel_size
             for name, value in header.items():
