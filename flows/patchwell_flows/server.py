@@ -1,4 +1,4 @@
-"""Which Prefect server a run uses. Prefect reads its settings on import, so this module doesn't import it."""
+"""Which Prefect server a run uses. Prefect reads its settings on import, so it is imported late."""
 
 import atexit
 import os

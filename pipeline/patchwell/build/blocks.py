@@ -46,7 +46,7 @@ class Blocks:
 
     def tiles(self, box: Box, block: NDArray[Any], channels: slice) -> Iterator[tuple[Box, NDArray[Any]]]:
         """Contiguous, clipped copies in native byte order, which don't keep the block alive."""
-        for tile in box.split(_tile_shape(self.layout)):
+        for tile in box.split(self.layout.tile(_TILE_VALUES)):
             values = np.array(block[(channels, *tile.slices(within=box))], self.source.dtype, order="C")
             if self.bounds is not None:
                 low, high = self.bounds[channels].T[..., None, None, None]
@@ -70,29 +70,23 @@ def fit_blocks(sources: Sequence[Source], options: Options, reserved: int) -> tu
     return [_largest_within(available // threads, at_rest, source, layout) for source, layout in pairs], threads
 
 
-def _tile_shape(layout: Layout) -> Triple:
-    depth, rows, _ = layout.chunk
-    rows *= max(_TILE_VALUES // (layout.channels * depth * rows * layout.shard[2]), 1)
-    return depth, min(rows, layout.shard[1]), layout.shard[2]
-
-
 def _whole_grains(source: Source, layout: Layout) -> Triple:
     """The smallest block that doesn't have the source decode anything twice."""
-    depth, rows, width = _tile_shape(layout)
+    depth, rows, width = layout.tile(_TILE_VALUES)
     if source.grain[0] > depth:
         return min(round_up(source.grain[0], depth), layout.shard[0]), layout.shard[1], width
     return depth, min(round_up(source.grain[1], rows), layout.shard[1]), width
 
 
 def _cost(source: Source, layout: Layout, block: Triple) -> int:
-    working = _WORKING_BYTES_A_VALUE * math.prod(_tile_shape(layout))
+    working = _WORKING_BYTES_A_VALUE * math.prod(layout.tile(_TILE_VALUES))
     held = layout.channels * (math.prod(block) * source.dtype.itemsize + working)
     return held + source.read_overhead + _HISTOGRAM_BYTES
 
 
 def _largest_within(share: int, at_rest: int, source: Source, layout: Layout) -> Blocks:
     """Blocks are whole layers of a shard or else bands of one layer, which keeps the tiles in order."""
-    depth, rows, width = _tile_shape(layout)
+    depth, rows, width = layout.tile(_TILE_VALUES)
     height = layout.shard[1]
     grains = _whole_grains(source, layout)
     useful = max(math.prod(grains), _AMPLE_BLOCK_BYTES // (layout.channels * source.dtype.itemsize))

@@ -33,7 +33,7 @@ def convert(plan: Plan, progress: Progress | None = None) -> dict[str, Part]:
 
     A bad source doesn't stop the others: their parts stay for the next run to adopt.
     """
-    work = _USUAL_PASSES * sum(shard.voxels for job in plan.jobs for shard in job.blocks.layout.shards)
+    work = _USUAL_PASSES * sum(job.blocks.layout.voxels for job in plan.jobs)
     try:
         with start_workers(plan.threads, Meter("Converting", work, progress)) as workers:
             outcomes = workers.each_item(partial(_attempt, plan, workers), plan.jobs)
@@ -135,13 +135,13 @@ class _Conversion:
     def _next_pass(self, task: Callable[[int], Any]) -> Callable[[int], Any]:
         self.passes += 1
         if self.passes > _USUAL_PASSES:
-            self.workers.meter.add(total=sum(shard.voxels for shard in self.blocks.layout.shards))
+            self.workers.meter.add(total=self.blocks.layout.voxels)
         return task
 
     def _moments(self, surveys: list[Survey]) -> Moments:
         count = np.array([survey.count for survey in surveys], np.int64)
         mean, std, low, high = np.array([(one.mean, one.std, one.low, one.high) for one in surveys]).T
-        return Moments(count, np.prod(self.source.geometry.extent) - count, mean, std, low, high)
+        return Moments(count, self.blocks.layout.voxels - count, mean, std, low, high)
 
     def _notes(self, moments: Moments, spread: Floats, encoding: Encoding) -> Iterator[str]:
         stayed_wide = encoding.dtype in (np.float32, np.float64) and self.options.dtype == "auto"

@@ -17,7 +17,7 @@ def index(plan: Plan, parts: Mapping[str, Part], progress: Progress | None = Non
     """Each item's rows. Only the voxels that the previous version hadn't indexed on this grid are read."""
     foreground = _already_measured(plan)
     pending = [part for part in parts.values() if part.name not in foreground]
-    work = sum(shard.voxels for part in pending for shard in part.layout.shards)
+    work = sum(part.layout.voxels for part in pending)
     with start_workers(plan.threads, Meter("Indexing", work, progress)) as workers:
         shares = workers.each_item(partial(_measure, plan, workers), pending)
     foreground |= {part.name: share for part, share in zip(pending, shares, strict=True)}

@@ -1,5 +1,7 @@
 """What a format's reader hands over: an array that reads in blocks, and what the file says about it."""
 
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -44,6 +46,19 @@ class Header:
     # Tells apart the arrays of a file that has several.
     name: str = ""
     notes: tuple[str, ...] = ()
+
+
+def cut(region: Region, sides: Sequence[int]) -> Iterator[Region]:
+    """The pieces into which a grid with these sides, starting at 0, cuts a region."""
+    runs = [
+        [slice(max(at, run.start), min(at + side, run.stop)) for at in range(run.start // side * side, run.stop, side)]
+        for run, side in zip(region, sides, strict=True)
+    ]
+    return itertools.product(*runs)
+
+
+def relative_to(piece: Region, corner: Iterable[int]) -> Region:
+    return tuple(slice(run.start - zero, run.stop - zero) for run, zero in zip(piece, corner, strict=True))
 
 
 def region_shape(region: Region) -> tuple[int, ...]:

@@ -4,7 +4,6 @@ mrcfile supplies the header's layout and the modes. Its file objects aren't used
 machine stamp, ignore the axis order, and map or load all of the data.
 """
 
-import math
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -36,12 +35,12 @@ def read_headers(path: Path) -> list[Header]:
     readings = [reading for order in get_args(_ByteOrder) if (reading := _reading(path, block, order))]
     if not readings:
         raise UnreadableError("it is not an MRC file: the header has no valid shape and mode")
-    fields, array = min(readings, key=lambda reading: abs(size - _length(reading[1])))
-    spare = size - _length(array)
+    fields, array = min(readings, key=lambda reading: abs(size - reading[1].end))
+    spare = size - array.end
     if spare and not bytes(fields["map"]).startswith(b"MAP"):
         raise UnreadableError(
             "it is cut short or not an MRC file: there is no MAP id, and the header describes "
-            f"{_length(array):,} bytes where the file holds {size:,}"
+            f"{array.end:,} bytes where the file holds {size:,}"
         )
     array.check_length()
 
@@ -70,10 +69,6 @@ def _reading(path: Path, block: bytes, order: _ByteOrder) -> tuple[Any, RawArray
         return None
     dtype = np.dtype(np.uint8) if mode == 0 and _unsigned(fields, block, order) else dtype_from_mode(mode)
     return fields, RawArray(path, len(block) + int(fields["nsymbt"]), shape, dtype.newbyteorder(order))
-
-
-def _length(array: RawArray) -> int:
-    return array.offset + math.prod(array.shape) * array.dtype.itemsize
 
 
 def _unsigned(fields: Any, block: bytes, order: _ByteOrder) -> bool:

@@ -24,8 +24,13 @@ class RawArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
+    @property
+    def end(self) -> int:
+        """Where the array ends in its file."""
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
     def check_length(self) -> None:
-        needed, held = self.offset + math.prod(self.shape) * self.dtype.itemsize, self.path.stat().st_size
+        needed, held = self.end, self.path.stat().st_size
         if held < needed:
             raise UnreadableError(f"it is cut short: the header describes {needed:,} bytes, the file holds {held:,}")
 

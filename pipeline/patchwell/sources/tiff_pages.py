@@ -1,6 +1,5 @@
 """Reading regions of compressed or scattered TIFF pages."""
 
-import itertools
 import logging
 import math
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from patchwell.sources.header import Region, UnreadableError, region_shape
+from patchwell.geometry import ceil_div
+from patchwell.sources.header import Region, UnreadableError, cut, region_shape, relative_to
 
 
 @contextmanager
@@ -84,11 +84,9 @@ class PagedArray:
         return out.reshape(region_shape(region))
 
     def _read_page(self, key: Any, places: NDArray[np.int64], window: Region, out: NDArray[Any]) -> None:
-        counts = [-(-length // side) for length, side in zip(self.page_shape, self.segment, strict=True)]
-        touched = [
-            range(run.start // side, -(-run.stop // side)) for run, side in zip(window, self.segment, strict=True)
-        ]
-        for cell in itertools.product(*touched):
+        counts = list(map(ceil_div, self.page_shape, self.segment))
+        for piece in cut(window, self.segment):
+            cell = [run.start // side for run, side in zip(piece, self.segment, strict=True)]
             number = int(np.ravel_multi_index(cell, counts))
             offset, length = places[number]
             if not length:  # A sparse file leaves out its empty tiles.
@@ -96,9 +94,5 @@ class PagedArray:
             key.parent.filehandle.seek(offset)
             encoded = key.parent.filehandle.read(length)
             decoded = key.decode(encoded, number, jpegtables=key.jpegtables, jpegheader=key.jpegheader)[0]
-            source, target = [], []
-            for at, side, run in zip(cell, self.segment, window, strict=True):
-                low, high = max(run.start, at * side), min(run.stop, (at + 1) * side)
-                source.append(slice(low - at * side, high - at * side))
-                target.append(slice(low - run.start, high - run.start))
-            out[tuple(target)] = decoded[np.newaxis][tuple(source)]
+            source = relative_to(piece, (at * side for at, side in zip(cell, self.segment, strict=True)))
+            out[relative_to(piece, (run.start for run in window))] = decoded[np.newaxis][source]

@@ -1,6 +1,5 @@
 """zarr 2 and 3 arrays, and the full-resolution level of OME-Zarr images."""
 
-import itertools
 import json
 import math
 import os
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.geometry import ceil_div
-from patchwell.sources.header import PIECE_BYTES, Header, Region, UnreadableError, region_shape
+from patchwell.sources.header import PIECE_BYTES, Header, Region, UnreadableError, cut, region_shape, relative_to
 from patchwell.units import ANGSTROMS, convert, unit_named
 
 SUFFIXES = (".zarr", ".ome.zarr")
@@ -122,14 +121,9 @@ class ChunkedArray:
         # zarr decodes all the chunks of a request side by side, so only small requests bound its memory.
         array = _zarr_array(self.path)
         out = np.empty(region_shape(region), self.dtype)
-        cuts = [
-            itertools.pairwise([run.start, *range((run.start // side + 1) * side, run.stop, side), run.stop])
-            for run, side in zip(region, self._piece(), strict=True)
-        ]
-        for piece in itertools.product(*cuts):
-            within = [slice(low - run.start, high - run.start) for (low, high), run in zip(piece, region, strict=True)]
-            target = NDBuffer.from_numpy_array(out[tuple(within)])
-            array.get_basic_selection(tuple(slice(low, high) for low, high in piece), out=target)
+        for piece in cut(region, self._piece()):
+            target = out[relative_to(piece, (run.start for run in region))]
+            array.get_basic_selection(piece, out=NDBuffer.from_numpy_array(target))
         return out
 
     def _piece(self) -> list[int]:

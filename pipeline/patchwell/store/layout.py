@@ -31,10 +31,10 @@ class Layout:
             while geometry.channels * math.prod(shard) > _MOST_SHARD_VALUES and shard[axis] > chunk[axis]:
                 shard[axis] = round_up(shard[axis] // 2, chunk[axis])
         # Where a grain is a fair shard by itself, more of them would only make a task hold more.
-        for axis in (2, 1, 0) if geometry.channels * math.prod(shard) < _SHARD_VALUES // 4 else ():
-            units = ceil_div(extent[axis], shard[axis])
-            room = max(_SHARD_VALUES // (geometry.channels * math.prod(shard)), 1)
-            shard[axis] *= _even_share(units, room)
+        if geometry.channels * math.prod(shard) < _SHARD_VALUES // 4:
+            for axis in (2, 1, 0):
+                room = max(_SHARD_VALUES // (geometry.channels * math.prod(shard)), 1)
+                shard[axis] *= _even_share(ceil_div(extent[axis], shard[axis]), room)
         return cls(extent, geometry.channels, chunk, triple(shard))
 
     @lazy_property
@@ -50,6 +50,16 @@ class Layout:
     @lazy_property
     def _shard_counts(self) -> Triple:
         return triple(map(ceil_div, self.extent, self.shard))
+
+    @property
+    def voxels(self) -> int:
+        return math.prod(self.extent)
+
+    def tile(self, values: int) -> Triple:
+        """A band of whole chunks across a shard, holding about this many values."""
+        depth, rows, _ = self.chunk
+        rows *= max(values // (self.channels * depth * rows * self.shard[2]), 1)
+        return depth, min(rows, self.shard[1]), self.shard[2]
 
     def shards_touching(self, origin: Triple, size: Triple) -> list[int]:
         depths, rows, columns = (

@@ -51,9 +51,7 @@ def shard_foreground(root: Path, part: Part, grid: Grid, number: int) -> Foregro
         edges.append(np.unique(span))
     cells = np.zeros([len(axis) - 1 for axis in edges], np.int64)
 
-    depth, rows, _ = part.layout.chunk
-    rows *= max(_BOX_VALUES // (len(levels) * depth * rows * shard.shape[2]), 1)
-    for box in shard.split((depth, rows, shard.shape[2])):
+    for box in shard.split(part.layout.tile(_BOX_VALUES)):
         values = np.empty((len(levels), *box.shape), np.float32)
         # A reader for each box unmaps the pages behind it, which keeps resident memory flat.
         VoxelReader(root).read(part, box.start, part.encoding.to_values(), values)
