@@ -1,114 +1,198 @@
-"""Finding the input files under a SOURCE, and giving them ids."""
+"""Finding the input files under a SOURCE."""
 
 import glob
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from itertools import accumulate
+from pathlib import Path
 
 from patchwell.errors import SourceError
-from patchwell.sources import zarr
-from patchwell.sources.formats import KNOWN_SUFFIXES, format_suffix, without_suffix
+from patchwell.sources import dicom_files, zarr
+from patchwell.sources.formats import KNOWN_SUFFIXES, format_suffix, read_headers, without_suffix
 from patchwell.wording import counted, natural_order, some
-
-# Says whether a folder is to be passed over.
-Skip = Callable[[Path], bool]
 
 # What lies beside images without being one, and so needs no mention.
 _SIDECAR = re.compile(
-    r"(?i).*\.(com|csv|db|ini|json|log|md|mdoc|mod|ndjson|pdf|rawtlt|star|tlt|toml|tsv|txt|xf|xml|ya?ml)"
+    r"(?i).*\.(com|csv|db|ini|json|log|md|mdoc|mod|ndjson|pdf|rawtlt|star|tlt|toml|tsv|txt|xf|xlsx|xml|ya?ml)"
     r"|readme.*|licen[cs]e.*|.*~"
 )
+_MDOC_ANGLE = rb"(?m)^TiltAngle *= *(\S+)"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Found:
-    path: Path
-    # The path below SOURCE, which `include` and `exclude` match.
+    """A file or zarr folder, or several files of one folder that are read together."""
+
+    base: Path
+    # The path below SOURCE, which `include` and `exclude` match. Of several files, the first one's.
     relative: str
+    members: tuple[str, ...] = ()
+
+    @property
+    def path(self) -> Path:
+        """The file, or the members' folder."""
+        return (self.base / self.relative).parent if self.members else self.base / self.relative
+
+    @property
+    def name(self) -> str:
+        return self.relative.rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        return self.relative.rpartition("/")[0]
 
     @property
     def id(self) -> str:
         return without_suffix(re.sub(r"(?i)(\.ome)?\.zarr/", "/", self.relative))
 
 
+@dataclass(frozen=True)
+class Selection:
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    # The only folder below SOURCE to look in.
+    within: str = ""
+
+    def takes(self, relative: str) -> bool:
+        if self.within and not relative.startswith(f"{self.within}/"):
+            return False
+        return (not self.include or matches(relative, self.include)) and not matches(relative, self.exclude)
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[Found]
+    notes: list[str] = field(default_factory=list)
+    # The globs of the selection that match no file.
+    idle: list[str] = field(default_factory=list)
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def is_selected(relative: str, include: Sequence[str], exclude: Sequence[str]) -> bool:
+def matches(relative: str, patterns: Sequence[str]) -> bool:
     """Globs match the path below SOURCE, a folder on that path, or a name in it. `*` crosses folders."""
-    path = PurePosixPath(relative)
-    forms = [relative, *path.parts, *map(str, path.parents[:-1])]
-
-    def matches(patterns: Sequence[str]) -> bool:
-        bare = [pattern.removeprefix("./").removeprefix("**/").rstrip("/") for pattern in patterns]
-        return any(fnmatchcase(form, pattern) for pattern in bare for form in forms)
-
-    return (not include or matches(include)) and not matches(exclude)
+    if not patterns:
+        return False
+    steps = relative.split("/")
+    forms = [*steps, *accumulate(steps, "{}/{}".format)]
+    bare = [pattern.removeprefix("./").removeprefix("**/").rstrip("/") for pattern in patterns]
+    return any(fnmatchcase(form, pattern) for pattern in bare for form in forms)
 
 
-def find_files(
-    source: Path, include: Sequence[str], exclude: Sequence[str], skip: Skip
-) -> tuple[list[Found], list[str]]:
-    """The inputs in a file, folder or glob, in natural order, and notes on what was passed over."""
-    if source.is_file() or (source.is_dir() and zarr.is_image(source)):
-        return [Found(source, source.name)], []
-    if source.is_dir():
-        base, tops = source, [source]
-    else:
-        base = next(folder for folder in source.parents if folder.is_dir())
-        matches = glob.glob(str(source.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
-        tops = [base / match for match in matches]
-        if not tops:
-            raise SourceError(f"{source}: there is no such file or folder")
+def expand(path: Path) -> tuple[Path, list[str]]:
+    """The folder that paths count from, and what a file, folder or glob stands for below it."""
+    if path.is_file() or (path.is_dir() and zarr.is_image(path)):
+        return path.parent, [path.name]
+    if path.is_dir():
+        return path, [""]
+    base = next(folder for folder in path.parents if folder.is_dir())
+    tops = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+    if not tops:
+        raise SourceError(f"{path}: there is no such file or folder")
+    return base, [top.rstrip("/") for top in tops]
 
-    paths = {path for top in tops if not _is_within_input(top, base, skip) for path in _walk(top, skip, ())}
-    every = [Found(path, path.relative_to(base).as_posix()) for path in paths]
-    every.sort(key=lambda file: natural_order(file.relative))
-    chosen = [file for file in every if is_selected(file.relative, include, exclude)]
-    inputs = [file for file in chosen if _is_input(file.path)]
-    foreign = [file.relative for file in chosen if not _is_input(file.path) and not _SIDECAR.fullmatch(file.path.name)]
+
+def list_files(path: Path, skip: Callable[[Path], bool], within: str = "") -> tuple[Path, list[str]]:
+    """Every file and zarr image, in natural order. A zarr image's path ends in a slash."""
+    base, tops = expand(path)
+    passed_over: dict[str, bool] = {"": False}
+
+    def is_passed_over(folder: str) -> bool:
+        """A glob may reach inside a zarr image or a skipped folder."""
+        if folder not in passed_over:
+            above = is_passed_over(folder.rpartition("/")[0])
+            passed_over[folder] = above or skip(base / folder) or zarr.is_image(base / folder)
+        return passed_over[folder]
+
+    tops = [top for top in ([within] if within else tops) if not is_passed_over(top.rpartition("/")[0])]
+    return base, sorted({file for top in tops for file in _walk(base, top, skip, ())}, key=natural_order)
+
+
+def find_files(source: Path, selection: Selection, skip: Callable[[Path], bool]) -> Listing:
+    """The inputs in a file, folder or glob. `skip` says whether a folder is to be passed over."""
+    base, every = list_files(source, skip, selection.within)
+    if len(every) == 1 and base / every[0] == source:
+        return Listing([Found(base, source.name)])
+    inputs, foreign = [], []
+    for entry in every:
+        relative = entry.rstrip("/")
+        if not selection.takes(relative):
+            continue
+        if _is_input(base, entry):
+            inputs.append(Found(base, relative))
+        elif not _SIDECAR.fullmatch(relative.rpartition("/")[2]):
+            foreign.append(relative)
     if inputs:
         _check_no_tilt_series(source, inputs)
-        idle = [one for one in (*include, *exclude) if not any(is_selected(file.relative, [one], []) for file in every)]
-        notes = {
-            f"{counted(len(foreign), 'file')} of other formats left out: {some(foreign)}": foreign,
-            f"no file matches {some(idle)} in `include` or `exclude`": idle,
-        }
-        return inputs, [note for note, cause in notes.items() if cause]
-    if any(_is_input(file.path) for file in every):
+        globs = (*selection.include, *selection.exclude)
+        idle = [one for one in globs if not any(matches(entry.rstrip("/"), [one]) for entry in every)]
+        notes = [f"{counted(len(foreign), 'file')} of other formats left out: {some(foreign)}"] if foreign else []
+        return Listing(inputs, notes, idle)
+    if any(_is_input(base, entry) for entry in every):
         raise SourceError(f"{source}: `include` and `exclude` leave none of its files")
     seen = f"; it has {some(foreign)}" if foreign else ""
     raise SourceError(f"{source}: it holds no file of a format that Patchwell reads ({KNOWN_SUFFIXES}){seen}")
 
 
 def _check_no_tilt_series(source: Path, inputs: list[Found]) -> None:
-    """A tilt series has the shape of a volume, so only its suffix gives it away."""
-    tilts = [file.relative for file in inputs if format_suffix(file.relative) in (".st", ".ali")]
+    """A tilt series has the shape of a volume, so only its suffix or the file of its angles gives it away."""
+    tilts = [file.relative for file in inputs if _is_tilt_series(file)]
     if 0 < len(tilts) < len(inputs):
         raise SourceError(f"{source}: it has tilt series ({some(tilts)}) beside volumes; choose with `include`")
 
 
-def _is_input(path: Path) -> bool:
-    return bool(format_suffix(path.name)) or path.is_dir()
+def _is_tilt_series(file: Found) -> bool:
+    suffix = "".join(format_suffix(file.relative).split(".")[1:2])
+    if suffix != "mrc":
+        return suffix in ("st", "ali")
+    if file.id.endswith(("_ali", "_preali")) or (file.base / f"{file.id}.rawtlt").exists():
+        return True
+    # These also lie beside reconstructions, so there has to be an angle for each section.
+    lists = {f"{file.id}.tlt": rb"\S+", f"{file.relative}.mdoc": _MDOC_ANGLE, f"{file.id}.mdoc": _MDOC_ANGLE}
+    for name, pattern in lists.items():
+        with suppress(OSError, SourceError):
+            angles = re.findall(pattern, (file.base / name).read_bytes())
+            if len(set(angles)) > 1 and len(angles) == read_headers(file.path, None)[0].array.shape[0]:
+                return True
+    return False
 
 
-def _is_within_input(path: Path, base: Path, skip: Skip) -> bool:
-    """Whether a glob has reached inside a zarr image or a skipped folder."""
-    folders = [base / folder for folder in path.relative_to(base).parents[:-1]]
-    return any(skip(folder) or zarr.is_image(folder) for folder in folders)
+def _is_input(base: Path, entry: str) -> bool:
+    if entry.endswith("/") or format_suffix(entry):
+        return True
+    if _SIDECAR.fullmatch(entry.rpartition("/")[2]):
+        return False
+    return dicom_files.has_magic(base / entry) or _is_lost_slice(base / entry)
 
 
-def _walk(path: Path, skip: Skip, above: tuple[Path, ...]) -> Iterator[Path]:
-    if not path.is_dir() or zarr.is_image(path):
-        yield path
+def _is_lost_slice(path: Path) -> bool:
+    """A DICOM file that was cut before its magic word would leave a series short without a sign."""
+    try:
+        if path.stat().st_size > 132 or not re.fullmatch(r"[A-Za-z_]{0,6}[0-9][0-9._]*", path.name):
+            return False
+        return any(map(dicom_files.has_magic, sorted(path.parent.iterdir())[:3]))
+    except OSError:
+        return False
+
+
+def _walk(base: Path, relative: str, skip: Callable[[Path], bool], above: tuple[Path, ...]) -> Iterator[str]:
+    path = base / relative
+    if not path.is_dir():
+        yield relative
+    elif relative and zarr.is_image(path):
+        yield f"{relative}/"
     elif not skip(path) and path.resolve() not in above:  # A link may lead back up the tree.
         try:
-            children = [child for child in path.iterdir() if not is_hidden(child.name)]
+            with os.scandir(path) as entries:
+                children = [(entry.name, entry.is_dir()) for entry in entries if not is_hidden(entry.name)]
         except OSError as error:
             raise SourceError(f"{path}: it can't be listed ({error.strerror})") from error
-        within = (*above, path.resolve())
-        for child in children:
-            yield from _walk(child, skip, within)
+        prefix, within = f"{relative}/" if relative else "", (*above, path.resolve())
+        for name, is_folder in children:
+            yield from _walk(base, prefix + name, skip, within) if is_folder else [prefix + name]

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from patchwell.errors import SourceError
-from patchwell.sources import mrc, tiff, zarr
+from patchwell.errors import PatchwellError, SourceError
+from patchwell.extras import MissingExtraError
+from patchwell.sources import dicom_files, hdf5, mrc, nifti, npy, picture, tiff, zarr
 from patchwell.sources.header import Header, UnreadableError
 
 
@@ -14,49 +15,66 @@ class Format(Protocol):
     @property
     def SUFFIXES(self) -> tuple[str, ...]: ...  # noqa: N802
 
-    def read_headers(self, path: Path) -> list[Header]:
-        """Describe each array in a file without reading its voxels."""
+    def read_headers(self, path: Path, key: str | None) -> list[Header]:
+        """Describe each array in a file without reading its voxels. `key` chooses where arrays have names."""
 
 
-_FORMATS: dict[str, Format] = {"MRC": mrc, "TIFF": tiff, "zarr": zarr}
+_FORMATS: dict[str, Format] = {
+    "MRC": mrc,
+    "TIFF": tiff,
+    "zarr": zarr,
+    "a picture": picture,
+    "NIfTI": nifti,
+    "a NumPy array": npy,
+    "HDF5": hdf5,
+}
+# Its files make sense only together, so it has no reader for one.
+DICOM = "DICOM"
 _BY_SUFFIX = {suffix: name for name, reader in _FORMATS.items() for suffix in reader.SUFFIXES}
+_BY_SUFFIX |= dict.fromkeys(dicom_files.SUFFIXES, DICOM)
 KNOWN_SUFFIXES = " ".join(suffix for suffix in _BY_SUFFIX if suffix.count(".") == 1)
 
 
 def format_suffix(name: str) -> str:
     """The longest known suffix that a name ends with, in lower case; empty if there is none."""
-    return max((suffix for suffix in _BY_SUFFIX if name.lower().endswith(suffix)), key=len, default="")
+    _, *endings = name.lower().rsplit(".", 2)
+    suffixes = ("." + ".".join(endings[first:]) for first in range(len(endings)))
+    return next((suffix for suffix in suffixes if suffix in _BY_SUFFIX), "")
 
 
 def without_suffix(name: str) -> str:
     return name[: len(name) - len(format_suffix(name))]
 
 
-def _format_name(path: Path) -> str | None:
-    return "zarr" if path.is_dir() else _BY_SUFFIX.get(format_suffix(path.name))
+def format_name(name: str) -> str | None:
+    return _BY_SUFFIX.get(format_suffix(name))
 
 
-def read_headers(path: Path) -> list[Header]:
-    name = _format_name(path)
+def read_headers(path: Path, key: str | None) -> list[Header]:
     with naming(path):
-        if name is None:
+        name = "zarr" if path.is_dir() else format_name(path.name)
+        if name not in _FORMATS:
             raise UnreadableError(f"it is not of a format that Patchwell reads ({KNOWN_SUFFIXES})")
-        if not path.stat().st_size and path.is_file():
-            raise UnreadableError("the file is empty")
-        return _FORMATS[name].read_headers(path)
+        refuse_empty(path)
+        return _FORMATS[name].read_headers(path, key)
+
+
+def refuse_empty(path: Path) -> None:
+    if not path.stat().st_size and path.is_file():
+        raise UnreadableError("the file is empty")
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path, expected: str | None = None) -> Iterator[None]:
     """Turn whatever a reader raises into an error that names the file."""
     try:
         yield
-    except UnreadableError as error:
+    except (UnreadableError, MissingExtraError) as error:
         raise SourceError(f"{path}: {error}") from None
-    except OSError as error:
-        raise SourceError(f"{path}: it can't be read ({error.strerror or error})") from error
-    except MemoryError:
+    except (MemoryError, PatchwellError):
         raise
     except Exception as error:  # Decoders raise nearly every type on damaged data.
-        cause = str(error) or type(error).__name__
-        raise SourceError(f"{path}: it is damaged or not {_format_name(path)} ({cause})") from error
+        if isinstance(error, OSError) and error.errno:
+            raise SourceError(f"{path}: it can't be read ({error.strerror})") from error
+        cause, kind = str(error) or type(error).__name__, expected or format_name(path.name) or "zarr"
+        raise SourceError(f"{path}: it is damaged or not {kind} ({cause})") from error

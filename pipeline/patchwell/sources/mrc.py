@@ -4,6 +4,7 @@ mrcfile supplies the header's layout and the modes. Its file objects aren't used
 machine stamp, ignore the axis order, and map or load all of the data.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -11,10 +12,11 @@ import numpy as np
 from mrcfile.dtypes import HEADER_DTYPE
 from mrcfile.utils import dtype_from_mode
 
+from patchwell.sources import streams
 from patchwell.sources.header import Header, UnreadableError
 from patchwell.sources.raw import RawArray
 
-SUFFIXES = (".mrc", ".mrcs", ".rec", ".map", ".st", ".ali")
+SUFFIXES = streams.with_endings(".mrc", ".mrcs", ".rec", ".map", ".st", ".ali")
 
 _ByteOrder = Literal["<", ">"]
 
@@ -25,34 +27,41 @@ _IMOD_STAMP = 1146047817
 _IMOD_STAMP_AT = 152
 
 
-def read_headers(path: Path) -> list[Header]:
-    with path.open("rb") as file:
+def read_headers(path: Path, key: str | None) -> list[Header]:
+    packing = streams.packing_of(path)
+    with streams.open_stream(path, packing) as file:
         block = file.read(HEADER_DTYPE.itemsize)
     if len(block) < HEADER_DTYPE.itemsize:
         raise UnreadableError(f"it is cut short or not an MRC file: {len(block)} bytes can't hold a header")
-    size = path.stat().st_size
     # Machine stamps are often wrong, so the byte order is the one under which the header makes sense.
     readings = [reading for order in get_args(_ByteOrder) if (reading := _reading(path, block, order))]
     if not readings:
         raise UnreadableError("it is not an MRC file: the header has no valid shape and mode")
+    size = 0 if packing else path.stat().st_size
     fields, array = min(readings, key=lambda reading: abs(size - reading[1].end))
+    array, has_id = replace(array, packing=packing), bytes(fields["map"]).startswith(b"MAP")
+    if packing:
+        array.check_length()
+        # Measuring a stream takes a pass over it, which only a file without the id has to pay.
+        size = array.end if has_id else array.unpacked_length()
     spare = size - array.end
-    if spare and not bytes(fields["map"]).startswith(b"MAP"):
+    if spare and not has_id:
         raise UnreadableError(
             "it is cut short or not an MRC file: there is no MAP id, and the header describes "
             f"{array.end:,} bytes where the file holds {size:,}"
         )
-    array.check_length()
+    if not packing:
+        array.check_length()
 
     axes = _axes(fields)
     steps = tuple(_step(fields, axis) for axis in axes)
     notes = ("bytes after the data that the header describes were left unread",) if spare else ()
     sections, rows, columns = array.shape
     depth = int(fields["mz"])
-    if path.suffix.lower() == ".mrcs":
+    if path.name.lower().endswith(streams.with_endings(".mrcs")):
         axes = "nyx"
     elif int(fields["ispg"]) in _VOLUME_STACK_GROUPS and depth > 0 and sections % depth == 0:
-        array = RawArray(path, array.offset, (sections // depth, depth, rows, columns), array.dtype)
+        array = replace(array, shape=(sections // depth, depth, rows, columns))
         axes, steps = "n" + axes, (None, *steps)
     return [Header(array, axes, steps, "angstrom", notes=notes)]
 

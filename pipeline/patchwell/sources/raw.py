@@ -1,21 +1,28 @@
-"""An uncompressed C-order array at a fixed place in a file."""
+"""A C-order array at a fixed place in a file, or in what a compressed file unpacks to."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from io import BufferedReader
+from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell import limits
+from patchwell.sources import streams
 from patchwell.sources.header import PIECE_BYTES, Region, UnreadableError, region_shape
+from patchwell.units import format_bytes
 
 # Up to this size, reading a whole row and cropping it beats a system call for each part of one.
 _ROW_BYTES = 65_536
+_MOST_DEFLATE_GAIN = 1032
+# How far past the array a stream is followed to reach its checksum.
+_MOST_TRAILING_BYTES = 2**26
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class RawArray:
     """Read, not mapped: a mapped source would count as resident memory."""
 
@@ -23,22 +30,44 @@ class RawArray:
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    # As `streams.open_stream` takes it. Each read of a packed array starts from the beginning.
+    packing: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def end(self) -> int:
         """Where the array ends in its file."""
-        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+        return self.offset + self.nbytes
 
     def check_length(self) -> None:
         needed, held = self.end, self.path.stat().st_size
-        if held < needed:
+        if self.packing and needed > limits.UNPACKED_BYTES:
+            limit = format_bytes(limits.UNPACKED_BYTES)
+            raise UnreadableError(f"it would unpack to {format_bytes(needed)}, and the limit is {limit}")
+        gain = 1 if not self.packing else math.inf if self.packing == streams.BZIP2 else _MOST_DEFLATE_GAIN
+        if held * gain < needed:
             raise UnreadableError(f"it is cut short: the header describes {needed:,} bytes, the file holds {held:,}")
+        if self.packing in (streams.GZIP, streams.BZIP2) and not streams.looks_whole(self.path, self.packing, needed):
+            held = self.unpacked_length()
+            if held < needed:
+                raise UnreadableError(f"it is cut short: the header describes {needed:,} bytes, it unpacks to {held:,}")
+
+    def unpacked_length(self) -> int:
+        """Takes a pass over the stream, and stops counting just past the array."""
+        with streams.open_stream(self.path, self.packing) as stream:
+            try:
+                return streams.skip(stream, self.end + 1)
+            except EOFError:
+                raise UnreadableError("it is cut short: its compressed data breaks off") from None
 
     @property
     def grain(self) -> tuple[int, ...]:
-        return (1,) * (self._row_axis + 1) + self.shape[self._row_axis + 1 :]
+        axis = self._row_axis()
+        return (1,) * (axis + 1) + self.shape[axis + 1 :]
 
-    @property
     def _row_axis(self) -> int:
         """The axis that counts rows. Everything behind it is read whole."""
         return next(
@@ -48,14 +77,18 @@ class RawArray:
         )
 
     def read(self, region: Region) -> NDArray[Any]:
-        axis = self._row_axis
+        out = np.empty(region_shape(region), self.dtype)
+        # Where the trailing axes are wanted whole, one run spans them.
+        cropped = [axis for axis, length in enumerate(out.shape) if length != self.shape[axis]]
+        axis = min(max(cropped, default=0), self._row_axis())
         row_shape = self.shape[axis + 1 :]
         row_bytes = math.prod(row_shape) * self.dtype.itemsize
-        out = np.empty(region_shape(region), self.dtype)
-        with self.path.open("rb") as file:
+        with streams.open_stream(self.path, self.packing) as file:
             for outer in np.ndindex(out.shape[:axis]):
-                corner = [run.start + at for run, at in zip(region, (*outer, 0), strict=False)]
-                file.seek(self.offset + int(np.ravel_multi_index(corner, self.shape[: axis + 1])) * row_bytes)
+                row = 0
+                for run, at, length in zip(region, (*outer, 0), self.shape, strict=False):
+                    row = row * length + run.start + at
+                streams.advance(file, self.packing, self.offset + row * row_bytes)
                 rows = out[outer]
                 if rows.shape[1:] == row_shape:
                     _fill(file, rows)
@@ -65,9 +98,26 @@ class RawArray:
                     whole = np.empty((len(wanted), *row_shape), self.dtype)
                     _fill(file, whole)
                     wanted[:] = whole[(slice(None), *region[axis + 1 :])]
+            if self.packing and file.tell() == self.end:
+                streams.skip(file, _MOST_TRAILING_BYTES)
         return out
 
+    def pieces(self) -> Iterator[memoryview]:
+        """All the array's bytes, in one pass. Each piece is overwritten by the next."""
+        buffer = np.empty(min(PIECE_BYTES, self.nbytes), np.uint8)
+        with streams.open_stream(self.path, self.packing) as file:
+            streams.advance(file, self.packing, self.offset)
+            for first in range(0, self.nbytes, PIECE_BYTES):
+                piece = buffer[: self.nbytes - first]
+                _fill(file, piece)
+                yield piece.data
+            streams.skip(file, _MOST_TRAILING_BYTES)
 
-def _fill(file: BufferedReader, array: NDArray[Any]) -> None:
-    if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
-        raise UnreadableError("it ended early while being read")
+
+def _fill(file: BufferedIOBase, array: NDArray[Any]) -> None:
+    target = array.reshape(-1).view(np.uint8)
+    # A stream reads into a buffer of its own first.
+    for first in range(0, len(target), PIECE_BYTES):
+        piece = target[first : first + PIECE_BYTES]
+        if file.readinto(piece.data) != len(piece):
+            raise UnreadableError("it is cut short: it ended while being read")

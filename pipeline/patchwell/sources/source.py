@@ -1,138 +1,192 @@
-"""One item of an input file, seen as (c, z, y, x) whatever the file's own axes are."""
+"""One item of an input, seen as (c, z, y, x) whatever the file's own axes are."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.errors import SourceError
 from patchwell.geometry import Box, Geometry, Triple, triple
-from patchwell.options import Options
+from patchwell.sources.channels import with_channels
 from patchwell.sources.find import Found
 from patchwell.sources.fingerprint import fingerprint
-from patchwell.sources.formats import naming, read_headers
-from patchwell.sources.header import PIECE_BYTES, BlockArray, Header, UnreadableError
-from patchwell.units import Spacing
-from patchwell.wording import dimensions
+from patchwell.sources.formats import naming
+from patchwell.sources.header import PIECE_BYTES, BlockArray, Region, Traits, shared
+from patchwell.sources.picture import Picture
+from patchwell.sources.regrid import Regrid
+from patchwell.sources.views import Stacked
+
+_REGRID_WORKING_BYTES = 16_000_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Source:
     id: str
     file: Found
-    fingerprint: str
+    fingerprint: int
     # This item's share of the file's size.
     size: int
-    geometry: Geometry
+    # As in the file, before any resampling.
+    native: Geometry
     array: BlockArray
     # For each axis of the array: c, z, y or x, or the position that picks this item.
     axes: tuple[str | int, ...]
     notes: tuple[str, ...]
+    traits: Traits
+    # n for a row of a stack, t for a time point or a section of a volume; empty if the item is all of its array.
+    counted_by: str = ""
+    regrid: Regrid | None = None
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.regrid.after if self.regrid else self.native
+
+    @property
+    def array_id(self) -> str:
+        """The id without its row."""
+        return self.id.rpartition("/")[0] if self.counted_by else self.id
+
+    @property
+    def is_picture(self) -> bool:
+        return isinstance(self.array.layers[0] if isinstance(self.array, Stacked) else self.array, Picture)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.uint8) if self.array.dtype.kind == "b" else self.array.dtype.newbyteorder("=")
+        stored = np.dtype(np.uint8) if self.array.dtype.kind == "b" else self.array.dtype.newbyteorder("=")
+        # Rounding averages would cost a low-contrast tomogram its signal, while photos are expected to stay bytes.
+        if self.regrid and not self.regrid.nearest and not self.is_picture:
+            return np.result_type(stored, np.float32)
+        return stored
 
     @property
     def grain(self) -> Triple:
+        return self.regrid.grain(self._native_grain) if self.regrid else self._native_grain
+
+    @property
+    def _native_grain(self) -> Triple:
         sides = dict(zip(self.axes, self.array.grain, strict=True))
         return triple(sides.get(axis, 1) for axis in "zyx")
 
     @property
+    def bytes_a_value(self) -> int:
+        """What a read holds for each value of its result."""
+        return self.dtype.itemsize + (8 if self.regrid else 0)
+
+    @property
     def read_overhead(self) -> int:
         """The bytes that a read needs beside its result: a piece, encoded and decoded."""
-        return 2 * max(math.prod(self.array.grain) * self.dtype.itemsize, PIECE_BYTES)
+        piece = max(math.prod(self.array.grain) * self.array.dtype.itemsize, PIECE_BYTES)
+        # Pillow keeps four bytes a pixel, and hands them over through a further copy.
+        return (4 if self.is_picture else 2) * piece + (piece + _REGRID_WORKING_BYTES if self.regrid else 0)
 
     def read(self, box: Box) -> NDArray[Any]:
         """The (c, z, y, x) values in a box, in the file's byte order and not always contiguous."""
-        runs = dict(zip("czyx", (slice(0, self.geometry.channels), *box.slices()), strict=True))
-        region = tuple(runs[axis] if isinstance(axis, str) else slice(axis, axis + 1) for axis in self.axes)
+        if self.regrid:
+            return np.asarray(self.regrid.read(self._read_native, self._native_grain, box, self.dtype))
+        return self._read_native(box)
+
+    def _read_native(self, box: Box) -> NDArray[Any]:
         with naming(self.file.path):
-            block = self.array.read(region)
+            return self._arranged(self.array.read(self._region(box)), box)
+
+    def _region(self, box: Box) -> Region:
+        runs = dict(zip("czyx", (slice(0, self.native.channels), *box.slices()), strict=True))
+        return tuple(runs[axis] if isinstance(axis, str) else slice(axis, axis + 1) for axis in self.axes)
+
+    def _arranged(self, block: NDArray[Any], box: Box) -> NDArray[Any]:
+        picked = [at for at, axis in enumerate(self.axes) if not isinstance(axis, str)]
         order = [self.axes.index(axis) for axis in "czyx" if axis in self.axes]
-        return np.moveaxis(block, order, range(len(order))).reshape(self.geometry.channels, *box.shape)
+        values = block.transpose(order + picked).reshape(self.native.channels, *box.shape)
+        return values.astype(np.uint8) if values.dtype.kind == "b" else values
+
+    def fault(self, cause: str) -> SourceError:
+        row = "" if self.id == self.file.id or (self.file.members and not self.counted_by) else f" ({self.id})"
+        return SourceError(f"{self.file.path}{row}: {cause}")
 
     def has_changed(self) -> bool:
         try:
-            return fingerprint(self.file.path)[0] != self.fingerprint
+            return fingerprint(self.file.path, self.file.members)[0] != self.fingerprint
         except OSError:
             return True
 
 
-def open_sources(file: Found, options: Options) -> list[Source]:
-    """The items in a file, from its headers alone. Raises `SourceError`."""
-    with naming(file.path):
-        digest, size = fingerprint(file.path)
-    headers = read_headers(file.path)
-    sources = []
-    for header in headers:
-        with naming(file.path):
-            axes = _axes(header, options)
-            geometry = _geometry(header, axes, options)
-        shape, notes = header.array.shape, (*header.notes, *(() if options.axes else _doubts(axes, geometry)))
-        counting = [at for at, axis in enumerate(axes) if axis in "nt"]
-        positions = list(np.ndindex(*(shape[at] for at in counting)))
-        numbered = "n" in axes or len(positions) > 1
-        for row, position in enumerate(positions):
-            picked = dict(zip(counting, position, strict=True))
-            name = "/".join(filter(None, [file.id, header.name, f"{row:06}" if numbered else ""]))
-            share = size // (len(headers) * len(positions))
-            item_axes = tuple(picked.get(at, axis) for at, axis in enumerate(axes))
-            sources.append(Source(name, file, digest, share, geometry, header.array, item_axes, notes))
-    return sources
+def with_picture_channels(source: Source, channels: int) -> Source:
+    if "c" in source.axes[:-1]:  # Each of its channels is a grey picture.
+        return source
+    axes = (*source.axes[:-1], "c" if channels > 1 else 0)
+    native = replace(source.native, channels=channels)
+    return replace(source, array=with_channels(source.array, channels), axes=shared(axes), native=shared(native))
 
 
-def _axes(header: Header, options: Options) -> str:
-    """A letter for each axis of the array. Those of length 1 that mean nothing become t."""
-    shape, dtype = header.array.shape, header.array.dtype
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:
-        raise UnreadableError(f"it holds {dtype} values, not real numbers")
-    if len(shape) < 2 or 0 in shape:
-        raise UnreadableError(f"an array of shape {shape} is not an image")
-    long = [length for length in shape if length > 1]
-    axes = options.axes or header.axes or _guess(long, options) or "?" * len(shape)
-    if len(axes) == len(long):
-        letters = iter(axes)
-        axes = "".join(next(letters) if length > 1 else "t" for length in shape)
-    if len(axes) != len(shape):
-        raise UnreadableError(f"axes={axes} names {len(axes)} axes, but the array is {dimensions(shape)}")
-    axes = "".join("t" if length == 1 and axis in "cz?" else axis for axis, length in zip(axes, shape, strict=True))
-    if "?" in axes or any(axes.count(axis) > 1 for axis in "czyx"):
-        raise UnreadableError(
-            f"it doesn't say what the axes of its {dimensions(shape)} array are; "
-            "pass `axes`, such as zyx for a volume or nyx for a stack of images"
-        )
-    return axes
+@dataclass(frozen=True)
+class _Loaded:
+    """One row that has been read already."""
+
+    values: NDArray[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return (1,) * self.values.ndim
+
+    def read(self, region: Region) -> NDArray[Any]:
+        return self.values[region]
 
 
-def _doubts(axes: str, geometry: Geometry) -> Iterator[str]:
-    """Where following the header gives something so unusual that the header may be wrong."""
-    spatial = "".join(axis for axis in axes if axis in "zyx")
-    if spatial not in ("zyx", "yx"):
-        yield f"the axes are declared as {spatial} and were reordered; pass `axes` if that is wrong"
-    if geometry.ndim == 2 and geometry.channels > 4:
-        yield f"read as an image with {geometry.channels} channels; pass axes=zyx if it is a volume"
+def read_whole(sources: Sequence[Source], most_bytes: int) -> Iterator[NDArray[Any] | SourceError]:
+    """Each item's values, or why they can't be had. Rows of a stack that share its chunks are read together."""
+    at = 0
+    while at < len(sources):
+        run, axis = _neighbours(sources, at, most_bytes)
+        try:
+            yield from _read_run(run, axis) if len(run) > 1 else [run[0].read(run[0].geometry.whole)]
+        except SourceError as error:
+            yield from [error] * len(run)
+        at += len(run)
 
 
-def _guess(lengths: list[int], options: Options) -> str | None:
-    if len(lengths) == 2:
-        return "yx"
-    if len(lengths) == 3 and len(options.patch or ()) == 3:
-        return "zyx"
-    return "yxc" if len(lengths) == 3 and lengths[-1] in (3, 4) else None
+def _neighbours(sources: Sequence[Source], at: int, most_bytes: int) -> tuple[Sequence[Source], int]:
+    """The sources from `at` on that are consecutive along one axis of their array, and that axis."""
+    first = sources[at]
+    if not first.counted_by:
+        return [first], 0
+    shape, grain = first.array.shape, first.array.grain
+    picked = {axis: row for axis, row in enumerate(first.axes) if isinstance(row, int)}
+    axis = max(picked, key=lambda axis: (shape[axis] > 1, axis))
+    row, row_bytes = picked[axis], first.native.values * first.array.dtype.itemsize
+    step = grain[axis] * max(PIECE_BYTES // (grain[axis] * row_bytes), 1)
+    run = [first]
+    for other in sources[at + 1 : at + min(step - row % step, most_bytes // row_bytes)]:
+        if other.array is not first.array or other.axes != (
+            *first.axes[:axis],
+            row + len(run),
+            *first.axes[axis + 1 :],
+        ):
+            break
+        run.append(other)
+    return run, axis
 
 
-def _geometry(header: Header, axes: str, options: Options) -> Geometry:
-    lengths = dict(zip(axes, header.array.shape, strict=True))
-    spatial = "zyx" if "z" in axes else "yx"
-    if options.spacing:
-        spacing = Spacing.parse(options.spacing).for_axes(len(spatial))
-        if spacing is None:
-            raise UnreadableError(f"it is {len(spatial)}D, which spacing={options.spacing} doesn't suit")
-    else:
-        steps = dict(zip(axes, header.steps, strict=False))
-        sizes = tuple(steps.get(axis) or 0.0 for axis in spatial)
-        spacing = Spacing(sizes, header.unit) if all(0 < size < math.inf for size in sizes) else None
-    return Geometry(triple(lengths[axis] for axis in spatial), len(spatial), lengths.get("c", 1), spacing)
+def _read_run(run: Sequence[Source], axis: int) -> Iterator[NDArray[Any]]:
+    first, whole = run[0], run[0].native.whole
+    region = list(first._region(whole))
+    region[axis] = slice(region[axis].start, region[axis].start + len(run))
+    with naming(first.file.path):
+        block = first.array.read(tuple(region))
+    at_zero = tuple(letter if isinstance(letter, str) else 0 for letter in first.axes)
+    for number, source in enumerate(run):
+        row = block[(slice(None),) * axis + (slice(number, number + 1),)]
+        if source.regrid:
+            yield replace(source, array=_Loaded(row), axes=at_zero).read(source.geometry.whole)
+        else:
+            yield source._arranged(row, whole).copy()  # A view would keep the block alive beside the next.

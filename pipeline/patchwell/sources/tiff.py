@@ -13,14 +13,16 @@ from patchwell.sources.header import BlockArray, Header, Region, UnreadableError
 from patchwell.sources.raw import RawArray
 from patchwell.sources.tiff_pages import open_tiff, paged_array
 from patchwell.sources.tiff_spacing import tiff_spacing
+from patchwell.sources.views import View
 
 SUFFIXES = (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".tf8")
 
 # Pages that the file gives no meaning (Q, I) are taken as slices.
 _AXES = {"X": "x", "Y": "y", "Z": "z", "Q": "z", "I": "z", "C": "c", "S": "c", "T": "t"}
+_PHOTOMETRIC_TAG = 262
 
 
-def read_headers(path: Path) -> list[Header]:
+def read_headers(path: Path, key: str | None) -> list[Header]:
     with open_tiff(path) as tiff:
         _check_page_chain(tiff)
         every = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
@@ -29,11 +31,12 @@ def read_headers(path: Path) -> list[Header]:
         _check_series(tiff, every)
         first = every[0]
         alike = all((one.shape, one.dtype) == (first.shape, first.dtype) for one in every)
+        looks = tuple(dict.fromkeys(note for series in every for note in _display_notes(tiff, series.keyframe)))
         if len(every) > 1 and alike and len(first) == 1 and not tiff.is_ome:
             # A volume saved one slice at a time.
             array = paged_array(path, [one[0] for one in every], (len(every), *first.shape))
-            return [Header(array, _letters("Z" + first.axes))]
-        notes = tuple(_notes(tiff, every))
+            return [Header(array, _letters("Z" + first.axes), notes=looks)]
+        notes = (*_notes(tiff, every), *looks)
         headers = [
             Header(_array(path, series), _letters(series.axes), *tiff_spacing(tiff, series, number), notes=notes)
             for number, series in enumerate(every)
@@ -74,6 +77,20 @@ def _notes(tiff: Any, every: list[Any]) -> Iterator[str]:
         yield "ImageJ's intensity calibration was not applied"
 
 
+def _display_notes(tiff: Any, page: Any) -> Iterator[str]:
+    """Where a viewer would show something else than the stored values."""
+    kind = getattr(page.photometric, "name", "")
+    # ImageJ's are only ways to show intensities, and bits are mostly written with 0 for white.
+    if kind == "PALETTE" and not tiff.is_imagej:
+        yield "its values are indices into a palette, which was not applied"
+    if kind == "MINISWHITE" and not tiff.is_imagej and page.bitspersample > 1 and page.tags.get(_PHOTOMETRIC_TAG):
+        yield "its low values show white; they were not inverted"
+    if kind in ("SEPARATED", "CIELAB") or (kind == "YCBCR" and "JPEG" not in getattr(page.compression, "name", "")):
+        yield f"its channels are {kind.replace('SEPARATED', 'CMYK')}, and were not converted to RGB"
+    if page.tags.valueof("Orientation", 1) != 1:
+        yield "its orientation tag was not applied"
+
+
 def _is_imagej_signed(tiff: Any, series: Any) -> bool:
     """ImageJ saves signed 16-bit values as unsigned ones, with a calibration that shifts them back."""
     metadata = tiff.imagej_metadata or {}
@@ -81,23 +98,13 @@ def _is_imagej_signed(tiff: Any, series: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _SignedArray:
-    unsigned: BlockArray
-
+class _SignedArray(View):
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(np.int16)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.unsigned.shape
-
-    @property
-    def grain(self) -> tuple[int, ...]:
-        return self.unsigned.grain
-
     def read(self, region: Region) -> NDArray[Any]:
-        values = self.unsigned.read(region)
+        values = self.inner.read(region)
         values ^= 0x8000
         return values.view(values.dtype.str.replace("u", "i"))
 

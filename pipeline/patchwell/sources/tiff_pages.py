@@ -43,6 +43,8 @@ def paged_array(path: Path, pages: list[Any], shape: tuple[int, ...]) -> "PagedA
     # A page has five axes in tifffile (planes, depth, rows, columns, samples), most of them 1 long.
     height, width = (key.tilelength, key.tilewidth) if key.is_tiled else (key.rowsperstrip, key.imagewidth)
     segment = (1, key.tiledepth, height or key.imagelength, width, key.shaped[-1])
+    if min(map(len, places)) < math.prod(map(ceil_div, key.shaped, segment)):
+        raise UnreadableError("it is cut short: it has fewer strips or tiles than its size needs")
     return PagedArray(path, shape, key.dtype, key.shaped, segment, [page.keyframe.offset for page in pages], places)
 
 

@@ -11,12 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.geometry import ceil_div
-from patchwell.sources.header import PIECE_BYTES, Header, Region, UnreadableError, cut, region_shape, relative_to
+from patchwell.sources.header import (
+    PIECE_BYTES,
+    Header,
+    Region,
+    UnreadableError,
+    axis_letters,
+    cut,
+    grown,
+    region_shape,
+    relative_to,
+)
 from patchwell.units import ANGSTROMS, convert, unit_named
 
 SUFFIXES = (".zarr", ".ome.zarr")
-
-_AXIS_NAMES = {"z": "z", "y": "y", "x": "x", "c": "c", "channel": "c", "t": "t", "time": "t", "n": "n"}
 
 
 def is_image(folder: Path) -> bool:
@@ -29,14 +37,14 @@ def is_image(folder: Path) -> bool:
         return True  # Reading it will name the damage.
 
 
-def read_headers(path: Path) -> list[Header]:
+def read_headers(path: Path, key: str | None) -> list[Header]:
     node = _node(path)
     if not node:
         raise UnreadableError("it has no zarr metadata; the copy may have left out hidden files such as .zarray")
     multiscales = _multiscales(node)
     if not multiscales:
         array, names, notes = _open(path)
-        return [Header(array, _letters(names), notes=notes)]
+        return [Header(array, axis_letters(names), notes=notes)]
 
     image = multiscales[0]
     level = image["datasets"][0]
@@ -46,7 +54,7 @@ def read_headers(path: Path) -> list[Header]:
     # OME-Zarr 0.3 has bare names, and earlier versions always have five axes.
     axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
     names = [axis["type"] if axis.get("type") in ("channel", "time") else axis["name"] for axis in axes]
-    letters = _letters(names)
+    letters = axis_letters(names)
     if len(axes) != len(array.shape):
         return [Header(array, notes=notes)]
     return [Header(array, letters, *_spacing(axes, [level, image]), notes=notes)]
@@ -69,11 +77,6 @@ def _multiscales(node: dict[str, Any]) -> list[Any]:
     return list(holder.get("multiscales") or [])
 
 
-def _letters(names: list[Any]) -> str | None:
-    letters = "".join(_AXIS_NAMES.get(str(name).lower(), "?") for name in names)
-    return letters if "x" in letters and "y" in letters else None
-
-
 def _spacing(axes: list[Any], holders: list[Any]) -> tuple[tuple[float | None, ...], str | None]:
     scale = np.ones(len(axes))
     for holder in holders:
@@ -91,6 +94,10 @@ def _spacing(axes: list[Any], holders: list[Any]) -> tuple[tuple[float | None, .
 def _zarr_array(path: Path) -> Any:
     import zarr  # Slow to import, and most runs have no zarr source.
 
+    for file in (path / ".zarray", path / "zarr.json"):
+        described = json.loads(file.read_bytes()) if file.is_file() else {}
+        if "pickle" in str([described.get(key) for key in ("compressor", "filters", "codecs")]):
+            raise UnreadableError("it holds pickled Python objects, which are never loaded; save a plain array")
     return zarr.open_array(path, mode="r")
 
 
@@ -121,14 +128,7 @@ class ChunkedArray:
         # zarr decodes all the chunks of a request side by side, so only small requests bound its memory.
         array = _zarr_array(self.path)
         out = np.empty(region_shape(region), self.dtype)
-        for piece in cut(region, self._piece()):
+        for piece in cut(region, grown(self.grain, self.shape, PIECE_BYTES // self.dtype.itemsize)):
             target = out[relative_to(piece, (run.start for run in region))]
             array.get_basic_selection(piece, out=NDBuffer.from_numpy_array(target))
         return out
-
-    def _piece(self) -> list[int]:
-        piece = list(self.grain)
-        for axis in reversed(range(len(piece))):
-            room = max(PIECE_BYTES // (math.prod(piece) * self.dtype.itemsize), 1)
-            piece[axis] *= min(room, ceil_div(self.shape[axis], piece[axis]))
-        return piece

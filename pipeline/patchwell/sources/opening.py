@@ -1,0 +1,186 @@
+"""From the files that were found to their items, reading headers only."""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from patchwell.errors import SourceError
+from patchwell.sources import dicom, numbered
+from patchwell.sources.axes import Reading, axes_of, doubts, geometry_of
+from patchwell.sources.dicom_files import has_magic, read_slices
+from patchwell.sources.find import Found
+from patchwell.sources.fingerprint import fingerprint
+from patchwell.sources.formats import DICOM, format_name, naming, read_headers, refuse_empty
+from patchwell.sources.header import Header, shared
+from patchwell.sources.source import Source
+from patchwell.wording import some
+
+# Told how many items are about to be listed, before they take any memory. It may refuse them.
+Admit = Callable[[int], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """An input that can't be used."""
+
+    # A path below SOURCE, or the id of the one item concerned.
+    name: str
+    message: str
+
+
+@dataclass
+class Opened:
+    sources: dict[str, Source] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def open_files(files: Sequence[Found], reading: Reading, admit: Admit = lambda _: None) -> Opened:
+    opener = _Opener(reading, admit)
+    dicoms, layers = defaultdict(list), defaultdict(list)
+    joining = reading.axes or ""
+    if reading.any_channels:  # A mask lacks the channels of its image without being one of several files.
+        joining = "" if joining.startswith("c") else joining.replace("c", "")
+    for file in files:
+        kind = format_name(file.relative)
+        if kind == DICOM or (kind is None and _is_dicom_by_content(file, len(files))):
+            dicoms[file.folder].append(file)
+            continue
+        with opener.collecting(file):
+            with naming(file.path):
+                # Taken first, so that a change while the header is read doesn't go unnoticed.
+                stamp = fingerprint(file.path)
+            headers = read_headers(file.path, reading.key)
+            if joining and len(headers) == 1 and numbered.is_one_layer(headers[0], joining):
+                layers[file.folder].append((file, headers[0]))
+            else:
+                opener.add(file, file.id, headers, reading, stamp)
+    for in_folder in layers.values():
+        opener.add_numbered(in_folder, joining)
+    for dicom_files in dicoms.values():
+        opener.add_dicom(dicom_files)
+    return opener.finish()
+
+
+def _is_dicom_by_content(file: Found, among: int) -> bool:
+    """The search lets through no other file of unknown suffix, but a single SOURCE may be anything."""
+    return has_magic(file.path) or (among > 1 and file.path.is_file())
+
+
+class _Opener:
+    def __init__(self, reading: Reading, admit: Admit) -> None:
+        self.reading, self.admit = reading, admit
+        self.opened = Opened()
+        self.clashing: set[str] = set()
+        self.scouts: list[str] = []
+        self.no_images: list[str] = []
+
+    @contextmanager
+    def collecting(self, file: Found) -> Iterator[None]:
+        try:
+            yield
+        except SourceError as error:
+            self.opened.faults.append(Fault(file.relative, str(error)))
+
+    def add(self, file: Found, name: str, headers: list[Header], reading: Reading, stamp: tuple[int, int]) -> None:
+        digest, size = stamp
+        with naming(file.path):
+            sources = [one for header in headers for one in self._items(file, name, header, reading, digest, size)]
+        for source in sources:
+            if len(headers) > 1:
+                source = replace(source, size=source.size // len(headers))
+            other = self.opened.sources.setdefault(source.id, source)
+            if other is not source:
+                self.clashing.add(source.id)
+                message = f"{file.path}: its id {source.array_id!r} is also that of {other.file.path}"
+                self.opened.faults.append(Fault(source.id, sys.intern(message)))
+
+    def _items(self, file: Found, name: str, header: Header, reading: Reading, digest: int, size: int) -> list[Source]:
+        axes = axes_of(header, reading)
+        geometry = shared(geometry_of(header, axes, reading.spacing))
+        notes = shared((*header.notes, *(() if reading.axes else doubts(header, axes, geometry))))
+        counting = {at: header.array.shape[at] for at, axis in enumerate(axes) if axis in "nt"}
+        count = math.prod(counting.values())
+        self.admit(count)
+        name = "/".join(filter(None, [name, header.name]))
+        counted_by = "n" if "n" in axes else "t" if count > 1 else ""
+        # Sections of what the header calls a volume are alike, so they must not be parted as rows may be.
+        sections = "z" in (header.axes or "") and "z" not in axes
+        traits = replace(header.traits, subject=name) if counted_by == "t" or sections else header.traits
+        traits, size, sources = header.traits if header.traits.subject else traits, size // count, []
+        for row, position in enumerate(np.ndindex(*counting.values())):
+            picked = dict(zip(counting, position, strict=True))
+            item_axes = tuple(picked.get(at, axis) for at, axis in enumerate(axes))
+            item, item_axes = (f"{name}/{row:06}", item_axes) if counted_by else (name, shared(item_axes))
+            sources.append(
+                Source(item, file, digest, size, geometry, header.array, item_axes, notes, traits, counted_by)
+            )
+        return sources
+
+    def _add_together(
+        self, files: list[Found], name: str, headers: Callable[[], list[Header]], axes: str | None
+    ) -> None:
+        first = files[0]
+        file = Found(first.base, first.relative, tuple(one.name for one in files))
+        with self.collecting(file), naming(file.path):
+            reading = replace(self.reading, axes=axes)
+            self.add(file, name or first.base.name, headers(), reading, fingerprint(file.path, file.members))
+
+    def add_numbered(self, layers: list[tuple[Found, Header]], axes: str) -> None:
+        files, headers = {file.name: file for file, _ in layers}, {file.name: header for file, header in layers}
+        first = layers[0][0]
+        lost = [fault.name.rpartition("/") for fault in self.opened.faults]
+        unreadable = [name for folder, _, name in lost if folder == first.folder]
+        with self.collecting(first), naming(first.path.parent):
+            runs = numbered.runs_of([*files, *unreadable], axes[0])
+            by_folder = axes[0] == "z" and sum(len(run.files) > 1 for run in runs) == 1
+            for run in runs:
+                if not all(name in files for name in run.files):  # None must be stored a slice short.
+                    continue
+                members, described = [files[name] for name in run.files], [headers[name] for name in run.files]
+                if len(members) > 1:
+                    name = "/".join(filter(None, [first.folder, "" if by_folder else run.name]))
+                    self._add_together(members, name, partial(numbered.run_headers, run, described, axes), None)
+                    continue
+                with self.collecting(members[0]):
+                    self.add(members[0], members[0].id, described, self.reading, fingerprint(members[0].path))
+
+    def add_dicom(self, in_folder: list[Found]) -> None:
+        files, slices, faults = {file.name: file for file in in_folder}, [], len(self.opened.faults)
+        for file in in_folder:
+            with self.collecting(file), naming(file.path, DICOM):
+                refuse_empty(file.path)
+                slices.append(read_slices(file.path))
+                if not slices[-1] and file.name.upper() != "DICOMDIR":
+                    self.no_images.append(file.relative)
+        every, scouts = dicom.sort_into_series(slices)
+        self.scouts += [files[name].relative for name in scouts]
+        # Which series an unreadable file belongs to is unknown, and none must be stored a slice short.
+        broken = len(self.opened.faults) > faults
+        for series in every:
+            first, axes = files[series.files[0]], self.reading.axes
+            if axes and "c" not in axes and series.slices[0].frame.shape[-1] > 1:
+                axes += "c"
+            if len(series.files) == 1 and not (broken and series.slices[0].position and len(series.slices) == 1):
+                with self.collecting(first), naming(first.path, DICOM):
+                    reading = replace(self.reading, axes=axes if len(series.slices) > 1 else None)
+                    self.add(first, first.id, dicom.series_headers(series), reading, fingerprint(first.path))
+            elif not broken:
+                name = "/".join(filter(None, [first.folder or first.base.name, series.name]))
+                members = [files[name] for name in series.files]
+                self._add_together(members, name, partial(dicom.series_headers, series), axes)
+
+    def finish(self) -> Opened:
+        for item in self.clashing:
+            del self.opened.sources[item]
+        if self.scouts:
+            self.opened.notes.append(f"single DICOM images beside a series were left out: {some(self.scouts)}")
+        if self.no_images:
+            self.opened.notes.append(f"DICOM files that hold no image were left out: {some(self.no_images)}")
+        return self.opened
