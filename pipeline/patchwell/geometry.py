@@ -24,7 +24,7 @@ def round_up(length: int, step: int) -> int:
     return ceil_div(length, step) * step
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Geometry:
     """What is known of an item before any voxel is read."""
 
@@ -37,6 +37,18 @@ class Geometry:
     def shape(self) -> tuple[int, ...]:
         """The extent as users see it: an image has no z."""
         return self.extent[-self.ndim :]
+
+    @property
+    def voxels(self) -> int:
+        return math.prod(self.extent)
+
+    @property
+    def values(self) -> int:
+        return self.channels * self.voxels
+
+    @property
+    def whole(self) -> "Box":
+        return Box((0, 0, 0), self.extent)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from patchwell.wording import dimensions
 
 Sides = int | Sequence[int]
 
+_PATCHES_AT_ONCE = 2**16
+
 
 def whole_number(name: str, value: int, least: int) -> int:
     if not isinstance(value, Integral) or value < least:
@@ -56,10 +58,22 @@ class Grid:
             np.append(np.arange(0, last, step), last) for last, step in zip(lasts, triple(self.stride), strict=True)
         ]
 
-    def origins(self, extent: Triple) -> NDArray[np.int64]:
-        """The (N, ndim) first corners, in C order."""
-        corners = np.stack(np.meshgrid(*self.starts(extent), indexing="ij"), axis=-1)
-        return corners.reshape(-1, 3)[:, -len(self.size) :]
+    def origins(self, extents: NDArray[np.int64], patches: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The first corner of one patch of each of (N, ndim) shapes. An item's patches are numbered in C order."""
+        steps = self.counts(extents)
+        for axis in reversed(range(len(self.size))):
+            patches, steps[:, axis] = np.divmod(patches, steps[:, axis])
+        return np.asarray(np.minimum(steps * self.stride, self.last_origins(extents)))
+
+    def all_origins(self, extents: NDArray[np.int64]) -> NDArray[np.int32]:
+        """Those of every patch, item after item."""
+        starts = np.append(0, self.counts(extents).prod(axis=1).cumsum())
+        origins = np.empty((starts[-1], len(self.size)), np.int32)
+        for first in range(0, len(origins), _PATCHES_AT_ONCE):
+            patches = np.arange(first, min(first + _PATCHES_AT_ONCE, len(origins)))
+            items = np.searchsorted(starts, patches, "right") - 1
+            origins[patches] = self.origins(extents[items], patches - starts[items])
+        return origins
 
     def counts(self, extents: NDArray[np.int64]) -> NDArray[np.int64]:
         """The number of patches along each axis, for (N, ndim) shapes."""

@@ -7,22 +7,26 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
+from patchwell import limits
 from patchwell.errors import OptionError
-from patchwell.units import Spacing, format_bytes, parse_bytes, unit_named
+from patchwell.paths import StrPath, absolute_path
+from patchwell.units import Length, Spacing, format_bytes, parse_bytes, unit_named
 from patchwell.wording import suggestion
 
 LEAST_MEMORY = 400_000_000
+FOLDERS = "folders"
+EVERY_CLASS = "*"
 
 
 def _listed(value: Any) -> Any:
     """Let a list be given as one value or as comma-separated text."""
     if isinstance(value, str):
-        return [piece.strip() for piece in value.split(",")]
+        return [piece.strip() for piece in value.split(";" if ";" in value else ",")]
     return value if hasattr(value, "__len__") else [value]
 
 
 def _sides(value: Any) -> Any:
-    sides = _listed(re.sub(r"[x×]", ",", value) if isinstance(value, str) else value)
+    sides = _listed(re.sub(r"[xX×]", ",", value) if isinstance(value, str) else value)
     if not 1 <= len(sides) <= 3 or any(isinstance(side, bool) for side in sides):
         raise ValueError("expected one size, or one for each axis, such as 96 or 80,160,160")
     return sides
@@ -34,6 +38,14 @@ def _globs(value: Any) -> Any:
 
 def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _decimal(value: Any) -> Any:
+    return value.replace(",", ".") if isinstance(value, str) else value
 
 
 def _axes(axes: str) -> str:
@@ -59,7 +71,9 @@ def _unit(text: str) -> str:
 
 
 def _spacing(value: Any) -> str:
-    text = ",".join(str(length) for length in _listed(value))
+    lengths = [str(_decimal(length)) for length in _listed(value)]
+    # A space tells a list of two from a decimal comma.
+    text = value if isinstance(value, str) and ";" not in value else ", ".join(lengths)
     Spacing.parse(text)
     return text
 
@@ -73,7 +87,7 @@ def _memory(value: Any) -> int:
 
 def _percentiles(value: Any) -> tuple[float, float]:
     try:
-        low, high = (float(bound) for bound in _listed(value))
+        low, high = (float(_decimal(bound)) for bound in _listed(value))
     except (TypeError, ValueError):
         raise ValueError("expected two percentiles, such as 0.1,99.9") from None
     if not 0 <= low < high <= 100:
@@ -82,10 +96,27 @@ def _percentiles(value: Any) -> tuple[float, float]:
 
 
 def _class_names(value: Any) -> list[str]:
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and _names_a_file(value)):
+        return [os.fspath(value)]
     names = [str(name) for name in _listed(value)]
     if not names or not all(names) or len(set(names)) < len(names):
         raise ValueError("expected distinct class names")
+    if len(names) >= limits.CLASSES:
+        raise ValueError(f"the limit is {limits.CLASSES - 1:,} classes")
     return names
+
+
+def _names_a_file(text: str) -> bool:
+    return text.lower().endswith((".txt", ".json"))
+
+
+def _radii(value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        pairs = [str(piece).rpartition("=") for piece in _listed(value)]
+        value = {name.strip() or EVERY_CLASS: length for name, _, length in pairs}
+        if len(value) < len(pairs):
+            raise ValueError("expected one length, or one a class, such as 6.5vox or ribosome=150A,ferritin=60A")
+    return {str(name): str(Length.parse(_decimal(str(length)))) for name, length in value.items()}
 
 
 _Sides = Annotated[tuple[PositiveInt, ...], BeforeValidator(_sides, json_schema_input_type=int | str | list[int])]
@@ -94,6 +125,10 @@ _Names = Annotated[tuple[str, ...], BeforeValidator(_class_names, json_schema_in
 _Range = Annotated[tuple[float, float], BeforeValidator(_percentiles, json_schema_input_type=str | list[float])]
 _Bytes = Annotated[int, BeforeValidator(_memory, json_schema_input_type=int | str)]
 _Spacing = Annotated[str, BeforeValidator(_spacing)]
+_Path = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
+_Radii = Annotated[dict[str, str], BeforeValidator(_radii, json_schema_input_type=str | dict[str, str])]
+_DType = Literal["auto", "keep", "uint8", "int8", "uint16", "int16", "float16", "float32"]
+_AnyCase = BeforeValidator(_lower)
 
 
 class Options(BaseModel):
@@ -108,6 +143,10 @@ class Options(BaseModel):
 
     include: _Globs = Field(default=(), description="Take only files whose path below SOURCE matches a glob.")
     exclude: _Globs = Field(default=(), description="Leave out files whose path below SOURCE matches a glob.")
+    subset: Annotated[Literal["train", "test"], _AnyCase] | None = Field(
+        default=None, description="The part of a known layout to take: train or test. Default: train."
+    )
+    key: str | None = Field(default=None, description="Which array of an npz or HDF5 file.")
     axes: Annotated[str, AfterValidator(_axes)] | None = Field(
         default=None, description="The arrays' axes, such as zyx or nyxc (n counts items). Beats the header."
     )
@@ -115,12 +154,16 @@ class Options(BaseModel):
         default=None, description="True voxel size in z, y, x order: 10A or 5,0.45,0.45mm. Beats the header."
     )
 
-    points: Annotated[str, BeforeValidator(_path), Field(min_length=1)] | None = Field(
-        default=None, description="A table of points, or a folder of them."
+    masks: _Path | None = Field(default=None, description="Mask images: a file, folder or glob, then #KEY if needed.")
+    paired: _Path | None = Field(default=None, description="Target images, as for denoising; given like masks.")
+    points: _Path | None = Field(default=None, description="Point lists: a file, folder or glob.")
+    labels: _Path | None = Field(default=None, description="A table or array with a label for each item, or `folders`.")
+    id_column: str | None = Field(default=None, description="The column that names each row's item.")
+    label_column: str | None = Field(default=None, description="The column with each row's class or label.")
+    classes: _Names | None = Field(
+        default=None, description="The classes to keep, in order: a,b,c. Or a .txt or .json file of names by id."
     )
-    id_column: str | None = Field(default=None, description="The column that names each point's item.")
-    label_column: str | None = Field(default=None, description="The column that names each point's class.")
-    classes: _Names | None = Field(default=None, description="The classes to keep, in order: a,b,c.")
+    radius: _Radii | None = Field(default=None, description="The points' radius: 6vox, or ribosome=150A,ferritin=60A.")
     point_units: Annotated[str, AfterValidator(_unit)] | None = Field(
         default=None, description="The points' unit: vox, A, nm, um or mm. Default: as the columns say, else vox."
     )
@@ -131,24 +174,63 @@ class Options(BaseModel):
         default=None, description="The columns' order, such as zyx; c is the class and _ skips one. Default: xyz."
     )
 
-    dtype: Literal["auto", "keep", "uint8", "int8", "uint16", "int16", "float16", "float32"] = Field(
+    dtype: Annotated[_DType, _AnyCase] = Field(
         default="auto", description="Stored type: auto, keep, uint8, int8, uint16, int16, float16 or float32."
     )
-    max_error: float = Field(
+    max_error: Annotated[float, BeforeValidator(_decimal)] = Field(
         default=0.001,
         ge=0,
         allow_inf_nan=False,
         description="Downcast error allowed, as a share of std. Default: 0.001.",
     )
     clip: _Range | None = Field(default=None, description="Clip each item at two percentiles, such as 0.1,99.9.")
+    compression: Annotated[Literal["none", "zstd", "source"], _AnyCase] = Field(
+        default="none", description="none, zstd, or source to keep the bytes of JPEG and PNG files. Default: none."
+    )
+    resample: _Spacing | None = Field(default=None, description="The voxel size to resample to, such as 20A.")
+    resize: _Sides | None = Field(default=None, description="The shape to resize each item to, such as 512,768.")
+
+    folds: int | None = Field(default=None, ge=2, le=1000, description="How many. Default: a `fold` column's, else 5.")
+    group_by: str | None = Field(
+        default=None, description="What stays in one fold: a column of `labels`, or a regular expression on the id."
+    )
+    seed: int = Field(default=0, ge=0, description="Seeds the folds. Default: 0.")
 
     memory: _Bytes = Field(default=1_000_000_000, description="Peak resident size while converting. Default: 1GB.")
     workers: PositiveInt | None = Field(default=None, description="Threads. Default: one a core, as memory allows.")
+    on_error: Annotated[Literal["fail", "skip"], _AnyCase] = Field(
+        default="fail", description="With bad inputs, publish nothing (fail) or the rest (skip). Default: fail."
+    )
     remove_missing: bool = Field(default=False, description="Drop stored items whose source is gone.")
 
 
-def parse_options(given: Mapping[str, Any]) -> Options:
-    """Check options, raising one `OptionError` that covers every fault."""
+def class_file(options: Options) -> str | None:
+    """The file of names that `classes` gives in place of a list."""
+    first, *others = options.classes or [""]
+    return first if not others and _names_a_file(first) else None
+
+
+def with_paths_from(folder: StrPath, options: Options) -> Options:
+    """Make the options' paths absolute, so that a later run from elsewhere can inherit them."""
+    given = options.model_dump(exclude_unset=True) | ({"classes": file} if (file := class_file(options)) else {})
+    for name in ("masks", "paired", "points", "labels", *(["classes"] if file else [])):
+        if "://" in (given.get(name) or ""):
+            raise OptionError(f"`{name}` must be a local path; URLs are not read")
+        if name == "labels" and _lower(options.labels) == FOLDERS:
+            given[name] = FOLDERS
+        elif given.get(name):
+            given[name] = absolute_path(given[name], folder)
+    return parse_options(given)
+
+
+def parse_options(given: Mapping[str, Any], *, none_resets: bool = False) -> Options:
+    """Check options, raising one `OptionError` that covers every fault.
+
+    Flags and TOML have no null, so with `none_resets` the word `none` stands for an option's default.
+    """
+    if none_resets:
+        resets = [name for name, value in given.items() if _lower(value) in (None, "none", ["none"])]
+        given = {**given, **{name: Options.model_fields[name].default for name in resets}}
     try:
         return Options.model_validate(dict(given))
     except ValidationError as error:
@@ -157,7 +239,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
             name = str(fault["loc"][0])
             if name in Options.model_fields:
                 cause = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
-                faults.setdefault(name, f"{name}={given[name]!r}: {cause}")
+                faults.setdefault(name, f"{name}={given[name]!r:.200}: {cause}")
             else:
                 faults[name] = f"there is no option {name!r}{suggestion(name, Options.model_fields)}"
         raise OptionError("\n".join(faults.values())) from None

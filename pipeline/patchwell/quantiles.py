@@ -11,13 +11,13 @@ from patchwell.compiled import kernel
 
 Floats = NDArray[np.float64]
 
-_CORE_PERCENTILES = (0.1, 99.9)
+CORE_PERCENTILES = (0.1, 99.9)
 # How far thinning may move a percentile, as a share of the core's std.
 _TOLERANCE = 0.002
 # A value that makes up this share of the data (padding, air) keeps its exact place.
-_HEAVY_SHARE = 0.01
+HEAVY_SHARE = 0.01
 # The middle half of a Gaussian, in std.
-_GAUSSIAN_HALF_WIDTH = 1.349
+GAUSSIAN_HALF_WIDTH = 1.349
 _MERGED_KNOTS = 10_000
 
 
@@ -65,7 +65,7 @@ class Quantiles:
 
     def core_std(self) -> float:
         """The std of the values between the 0.1 and 99.9 percentiles, which hot pixels can't inflate."""
-        low, high = self.percentile(_CORE_PERCENTILES)
+        low, high = self.percentile(CORE_PERCENTILES)
         first, last = self._rank_at(low, "left"), self._rank_at(high, "right")
         weights = np.diff(np.clip(self.ranks, first, last))
         if low == high or not weights.any():
@@ -85,11 +85,11 @@ class Quantiles:
         ranks = np.append(0, weights.cumsum()) / weights.sum()
         starts = np.linspace(0.005, 0.495, 50)
         widths = np.interp(starts + 0.5, ranks, self.values) - np.interp(starts, ranks, self.values)
-        return float(widths.min()) / _GAUSSIAN_HALF_WIDTH
+        return float(widths.min()) / GAUSSIAN_HALF_WIDTH
 
     def thinned(self, tolerance: float = _TOLERANCE) -> "Quantiles":
         """Drop the knots that a straight line nearly hits."""
-        heavy = np.diff(self.ranks) >= _HEAVY_SHARE * self.ranks[-1]
+        heavy = np.diff(self.ranks) >= HEAVY_SHARE * self.ranks[-1]
         keep = np.append(heavy, True) | np.append(True, heavy)
         _keep_bends(self.values, self.ranks, tolerance * self.core_std(), keep)
         return Quantiles(self.values[keep], self.ranks[keep])

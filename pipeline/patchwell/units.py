@@ -4,6 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
+from patchwell.wording import dimensions
+
 VOXEL = "vox"
 ANGSTROMS = {"pm": 0.01, "angstrom": 1.0, "nm": 10.0, "um": 1e4, "mm": 1e7, "cm": 1e8, "m": 1e10}
 SI_NAMES = {
@@ -23,6 +25,7 @@ _SPELLINGS = {
     **dict.fromkeys(("micron", "\N{GREEK SMALL LETTER MU}m"), "um"),
     **dict.fromkeys(("vox", "voxel", "px", "pix", "pixel"), VOXEL),
 }
+_LENGTH = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)")
 _DECIMAL_PREFIXES = ("", "k", "M", "G", "T")
 
 
@@ -42,7 +45,10 @@ class Spacing:
     @classmethod
     def parse(cls, text: str) -> "Spacing":
         """Read `10A`, `5,0.45,0.45mm` or `5mm,450um,450um`."""
-        lengths = [re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)", piece) for piece in text.split(",")]
+        if pair := re.fullmatch(r"\s*(\d+),(\d+)\s*(\D+)", text):
+            whole, rest, unit = pair.groups()
+            raise ValueError(f"write {whole}.{rest}{unit} for one length, or {whole}{unit},{rest}{unit} for y and x")
+        lengths = [_LENGTH.fullmatch(piece) for piece in text.split(",")]
         found = [(float(length[1]), length[2].strip()) for length in lengths if length]
         units = [unit_named(name or found[-1][1]) or "" for _, name in found]
         if len(found) < len(lengths) or len(found) > 3 or not set(units) <= set(ANGSTROMS):
@@ -58,13 +64,38 @@ class Spacing:
         return Spacing(sizes, self.unit) if len(sizes) == ndim else None
 
 
+@dataclass(frozen=True)
+class Length:
+    size: float
+    unit: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Length":
+        """Read `60A` or `6vox`."""
+        match = _LENGTH.fullmatch(text)
+        unit = match and unit_named(match[2])
+        if not match or not unit or not 0 < float(match[1]) < math.inf:
+            raise ValueError(f"expected a length above zero with a unit, such as 60A or 6.5vox, not {text!r}")
+        return cls(float(match[1]), unit)
+
+    def __str__(self) -> str:
+        return f"{self.size:.10g}{'A' if self.unit == 'angstrom' else self.unit}"
+
+
+def spacing_text(spacing: Spacing | None) -> str:
+    if spacing is None:
+        return "unknown"
+    sizes = [float(f"{size:.6g}") for size in spacing.sizes]
+    return f"{dimensions(sizes[:1] if len(set(sizes)) == 1 else sizes)} {spacing.unit or '(no unit)'}"
+
+
 def convert(length: float, unit: str, to: str) -> float:
     return length if unit == to else length * ANGSTROMS[unit] / ANGSTROMS[to]
 
 
 def parse_bytes(text: str) -> int:
     """Read `1GB`, `512 MiB` or a plain count."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.sub(r",(?=\d\d?\D)", ".", text.lower()))
     if not match:
         raise ValueError("expected a size such as 1GB or 512MiB")
     power = " kmgt".index(match[2] or " ")

@@ -31,10 +31,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def dimensions(shape: Iterable[float]) -> str:
-    return "×".join(f"{side:g}" for side in shape)
+    return "×".join(str(side) if isinstance(side, int) else f"{side:g}" for side in shape)
 
 
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts TS_2 before TS_10."""
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
+def natural_order(name: str) -> str:
+    """A sort key that puts TS_2 before TS_10. It is one string, since a list for each of many items would be large."""
+
+    def by_length(digits: re.Match[str]) -> str:
+        number = digits[0].lstrip("0")
+        return f"\1{chr(len(number) + 1)}{number}"
+
+    return f"{re.sub('[0-9]+', by_length, name)}\0{name}"

@@ -1,42 +1,83 @@
 """Finding the item that a name in a label file refers to."""
 
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 
+from patchwell.lazy import lazy_property
 from patchwell.sources.formats import without_suffix
+
+# What RELION, Warp and IMOD add to the name of a tilt series when they reconstruct it.
+_DECORATION = re.compile(r"^rec_|\.tomostar$|(\.mrc)?_[0-9.]+apx$|(_full)?_rec$|_bin[0-9]+$")
+
+
+def folded(name: str) -> str:
+    # macOS stores accents as separate characters, and Windows paths have backslashes.
+    return unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
 
 
 def _steps(name: str) -> list[str]:
-    # macOS stores accents as separate characters, and Windows paths have backslashes.
-    folded = unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
-    return [step for step in folded.split("/") if step not in ("", ".")] or [""]
+    return [step for step in folded(name).split("/") if step not in ("", ".")] or [""]
+
+
+def _undecorated(step: str) -> str:
+    return _DECORATION.sub("", _DECORATION.sub("", step))
 
 
 class ItemNames:
     """A name may be an id, a file's name or path, or a folder in an id, in any letter case."""
 
-    def __init__(self, ids: Iterable[str]) -> None:
-        self._steps = {item: _steps(item) for item in ids}
-        self._with_step: defaultdict[str, list[str]] = defaultdict(list)
-        for item, steps in self._steps.items():
-            for step in set(steps):
-                self._with_step[step].append(item)
+    def __init__(self, ids: Collection[str]) -> None:
+        self._ids = ids
 
     def matches(self, name: str) -> list[str]:
         """The ids that fit best: none, one, or several if the name is ambiguous."""
-        steps = _steps(without_suffix(name))
-        return self.by_ending(name) or (self._with_step.get(steps[0], []) if len(steps) == 1 else [])
+        return self.by_ending(name) or self.in_folder(name) or self._by_series(name)
 
     def by_ending(self, name: str) -> list[str]:
         """The ids that end with the name, or that it ends with."""
         bare = without_suffix(name)
         for exact in (name, bare):
-            if exact in self._steps:
+            if exact in self._ids:
                 return [exact]
         steps = _steps(bare)
         return [
             item
-            for item in self._with_step.get(steps[-1], [])
-            if all(ours == theirs for ours, theirs in zip(self._steps[item][::-1], steps[::-1], strict=False))
+            for item in self._by_last_step.get(steps[-1], "").split("\0")[1:]
+            if all(ours == theirs for ours, theirs in zip(_steps(item)[::-1], steps[::-1], strict=False))
         ]
+
+    def in_folder(self, name: str) -> list[str]:
+        """The ids in a folder of this name, or that are rows of a file of this name."""
+        steps = _steps(without_suffix(name))
+        path = f"/{'/'.join(steps)}/"
+        return [item for item in self._by_folder.get(steps[-1], []) if len(steps) == 1 or path in f"/{folded(item)}"]
+
+    def _by_series(self, name: str) -> list[str]:
+        return self._by_undecorated.get(_undecorated(_steps(without_suffix(name))[-1]), "").split("\0")[1:]
+
+    # Nearly every key has one id, and a list for each would double the memory.
+    @lazy_property
+    def _by_last_step(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for item in self._ids:
+            step = _steps(item)[-1]
+            found[step] = f"{found.get(step, '')}\0{item}"
+        return found
+
+    @lazy_property
+    def _by_undecorated(self) -> dict[str, str]:
+        changed: dict[str, str] = {}
+        for step, items in self._by_last_step.items():
+            if (bare := _undecorated(step)) != step:
+                changed[bare] = changed.get(bare, self._by_last_step.get(bare, "")) + items
+        return self._by_last_step | changed if changed else self._by_last_step
+
+    @lazy_property
+    def _by_folder(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for item in self._ids:
+            for step in set(_steps(item)[:-1]):
+                found[step].append(item)
+        return found

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from patchwell.errors import SourceError
 from patchwell.geometry import Geometry
+from patchwell.labels.point_list import FRACTION
 from patchwell.points import inside
+from patchwell.sources.opening import Fault
 from patchwell.units import VOXEL, Spacing, convert
 from patchwell.wording import counted, dimensions
 
@@ -31,16 +33,28 @@ class Picks:
     order: str
     unit: str
     picked_at: Spacing | None
+    # As in `PointList`.
+    shifts: NDArray[np.float64] | None = None
+    centred: bool = False
 
     def in_voxels(self) -> NDArray[np.float64]:
-        ndim, spacing = self.geometry.ndim, self.geometry.spacing
-        if not len(self.coords):
+        ndim, shape, coords = self.geometry.ndim, np.array(self.geometry.shape), self.coords
+        if not len(coords):
             return np.empty((0, ndim))
-        if self.coords.shape[1] != ndim:
-            raise SourceError(f"{self.path}: its points have {self.coords.shape[1]} axes, but {self.item} is {ndim}D")
-        if self.unit == VOXEL and self.picked_at is None:
-            return self.coords
-        step = Spacing((1.0,), self.unit) if self.picked_at is None else self.picked_at
+        if ndim == 2 and coords.shape[1] == 3 and not coords[:, 0].any():  # Many programs give an image a z of 0.
+            coords = coords[:, 1:]
+        if coords.shape[1] != ndim:
+            raise SourceError(f"{self.path}: its points have {coords.shape[1]} axes, but {self.item} is {ndim}D")
+        if self.unit == FRACTION:
+            coords = coords * shape
+        elif self.unit != VOXEL or self.picked_at:
+            coords = self._over_spacing(coords, self.picked_at or Spacing((1.0,), self.unit))
+        if self.shifts is not None:
+            coords = coords + self._over_spacing(self.shifts[:, -ndim:], Spacing((1.0,), "angstrom"))
+        return np.asarray(coords + shape / 2 if self.centred else coords)
+
+    def _over_spacing(self, lengths: NDArray[np.float64], step: Spacing) -> NDArray[np.float64]:
+        ndim, spacing = self.geometry.ndim, self.geometry.spacing
         if len(step.sizes) not in (1, ndim):
             raise SourceError(f"{self.path}: `point_spacing` has {len(step.sizes)} lengths, but {self.item} is {ndim}D")
         if spacing is None or spacing.unit is None or step.unit is None:
@@ -48,29 +62,38 @@ class Picks:
                 f"{self.path}: its points are in {step.unit}, but the voxel size of {self.item} is unknown; "
                 "pass `spacing`, such as 10A"
             )
-        return self.coords * step.sizes * convert(1.0, step.unit, spacing.unit) / spacing.sizes
+        return lengths * step.sizes * convert(1.0, step.unit, spacing.unit) / spacing.sizes
 
     def count_outside(self) -> int:
         return int((~inside(self.in_voxels(), self.geometry.shape)).sum())
 
 
-def check_placement(every: Sequence[Picks]) -> int:
-    """The number of points outside their item. Raises `SourceError` if they are more than a few."""
-    outside = [picks.count_outside() for picks in every]
-    mostly = 2 * sum(outside) > sum(len(picks.coords) for picks in every)
-    for picks, count in zip(every, outside, strict=True):
-        if count > _allowance(picks) or (mostly and count):
-            mends = [option for option, other in _other_readings(picks) if _fits(other, count)]
-            advice = (
-                f"they would fit with {' or '.join(mends[:3])}"
-                if mends
-                else "check `point_units`, `point_axes`, and `point_spacing` if they were picked at another binning"
-            )
-            raise SourceError(
-                f"{picks.path}: {count:,} of {counted(len(picks.coords), 'point')} lie outside {picks.item} "
-                f"({dimensions(picks.geometry.shape)}) when read as {picks.order} in {picks.unit}; {advice}"
-            )
-    return sum(outside)
+def check_placement(every: Sequence[Picks]) -> tuple[int, list[Fault]]:
+    """The number of points outside their item, and a fault for each list in which they are more than a few."""
+    placed, faults = [], []
+    for picks in every:
+        try:
+            placed.append((picks, picks.count_outside()))
+        except SourceError as error:
+            faults.append(Fault(picks.item, str(error)))
+    outside = sum(count for _, count in placed)
+    mostly = 2 * outside > sum(len(picks.coords) for picks, _ in placed)
+    strays = [(picks, count) for picks, count in placed if count > _allowance(picks) or (mostly and count)]
+    faults += [Fault(picks.item, _misplaced(picks, count)) for picks, count in strays]
+    return outside - sum(count for _, count in strays), faults
+
+
+def _misplaced(picks: Picks, count: int) -> str:
+    mends = [option for option, other in _other_readings(picks) if _fits(other, count)]
+    advice = (
+        f"they would fit with {' or '.join(mends[:3])}"
+        if mends
+        else "check `point_units`, `point_axes`, and `point_spacing` if they were picked at another binning"
+    )
+    return (
+        f"{picks.path}: {count:,} of {counted(len(picks.coords), 'point')} lie outside {picks.item} "
+        f"({dimensions(picks.geometry.shape)}) when read as {picks.order} in {picks.unit}; {advice}"
+    )
 
 
 def _allowance(picks: Picks) -> float:
@@ -87,6 +110,8 @@ def _other_readings(picks: Picks) -> Iterator[tuple[str, Picks]]:
     spacing = picks.geometry.spacing
     for unit in (VOXEL, *(("angstrom", "nm", "um", "mm") if spacing and spacing.unit else ())):
         yield f"point_units={unit}", replace(picks, unit=unit, picked_at=None)
+    if picks.coords.shape[1] != picks.geometry.ndim:
+        return
     axes = "zyx"[-len(picks.order) :]
     in_file = picks.coords[:, [axes.index(axis) for axis in picks.order]]
     for order in map("".join, itertools.permutations(axes)):

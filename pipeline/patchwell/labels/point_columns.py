@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from patchwell.errors import SourceError
 from patchwell.labels.numbers import is_number
-from patchwell.labels.tables import Row, Table
+from patchwell.labels.tables import Row, Table, column_key, column_words
 from patchwell.options import Options
 from patchwell.units import unit_named
 from patchwell.wording import some, suggestion
@@ -28,6 +28,8 @@ class Columns:
     label: int | None = None
     # Where an option contradicts the header.
     notes: tuple[str, ...] = ()
+    # What columns like `Motor axis 0` call the points.
+    class_name: str | None = None
 
 
 def is_point_header(cells: list[str]) -> bool:
@@ -36,7 +38,7 @@ def is_point_header(cells: list[str]) -> bool:
 
 def columns_by_name(table: Table, header: list[str], options: Options, is_item: Callable[[str], bool]) -> Columns:
     found = dict(sorted(_coordinates(header).items()))
-    names = ["".join(_words(name)) for name in header]
+    names = list(map(column_key, header))
     letters, notes = "".join(axis for axis, _ in found.values()), []
     units = {unit for _, unit in found.values()}
     if len(set(letters)) < len(letters) or len(units) > 1:
@@ -61,7 +63,9 @@ def columns_by_name(table: Table, header: list[str], options: Options, is_item: 
         item = _item_column(table, {at: name for at, name in enumerate(names) if at not in (*found, label)}, is_item)
     else:
         item = _chosen(table, names, "id_column", options.id_column)
-    return Columns(dict(zip(letters, found, strict=True)), unit, item, label, tuple(notes))
+    words = column_words(header[next(iter(found))])
+    class_name = words[0] if words[1:2] == ["axis"] and words[0] not in _COORDINATE_WORDS else None
+    return Columns(dict(zip(letters, found, strict=True)), unit, item, label, tuple(notes), class_name)
 
 
 def columns_by_position(table: Table, options: Options) -> tuple[list[Row], Columns]:
@@ -101,22 +105,18 @@ def _is_column_count(row: Row) -> bool:
     return cells == [str(number) for number in range(len(cells))]
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
 def _coordinates(header: list[str]) -> dict[int, tuple[str, str | None]]:
     """The axis and any unit of each column named like `x`, `Position X` or `x (nm)`."""
-    names = [[word for word in _words(name) if word not in _COORDINATE_WORDS] for name in header]
+    names = [[word for word in column_words(name) if word not in _COORDINATE_WORDS] for name in header]
     found = {
         column: (words[0], unit_named(words[1]) if words[1:] else None)
         for column, words in enumerate(names)
         if 1 <= len(words) <= 2 and words[0] in ("x", "y", "z") and all(map(unit_named, words[1:]))
     }
-    # napari numbers the axes, slowest first.
-    numbered = [column for column, words in enumerate(names) if len(words) == 2 and words[0] == "axis"]
+    # napari's `axis-0` and `Motor axis 0` number the axes, slowest first.
+    numbered = [column for column, words in enumerate(names) if len(words) <= 3 and words[-2:-1] == ["axis"]]
     if not found and len(numbered) in (2, 3):
-        numbered.sort(key=lambda column: names[column][1])
+        numbered.sort(key=lambda column: names[column][-1])
         return {column: (axis, None) for column, axis in zip(numbered, "zyx"[-len(numbered) :], strict=True)}
     return found
 
@@ -146,7 +146,7 @@ def _chosen(table: Table, names: list[str], option: str, given: str) -> int | No
     """An empty name says that the table has no such column."""
     if not given:
         return None
-    column = _first_named(table, names, ["".join(_words(given))])
+    column = _first_named(table, names, [column_key(given)])
     if column is None:
         hint = suggestion(given, table.header or ())
         raise SourceError(f"{table.path}: {option}={given!r} is none of its columns{hint}")

@@ -1,94 +1,140 @@
 """Which item and class the points in a file or folder belong to."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import compress, islice
 from pathlib import Path
+
+import numpy as np
 
 from patchwell.errors import OptionError, SourceError
 from patchwell.geometry import Geometry
+from patchwell.labels.imod import read_imod
 from patchwell.labels.names import ItemNames
 from patchwell.labels.placing import Picks
-from patchwell.labels.point_tables import SUFFIXES, PointTable, read_point_table
+from patchwell.labels.point_json import read_copick, read_ndjson
+from patchwell.labels.point_list import NoPointsError, PointList
+from patchwell.labels.point_tables import read_point_table
+from patchwell.labels.relion import read_relion
 from patchwell.options import Options
-from patchwell.sources.find import is_hidden
+from patchwell.sources.find import list_files
+from patchwell.sources.opening import Fault
 from patchwell.units import VOXEL, Spacing
-from patchwell.wording import grouped_notes, natural_order, some
+from patchwell.wording import dimensions, grouped_notes, some
 
+_READERS = {".star": read_relion, ".json": read_copick, ".ndjson": read_ndjson, ".mod": read_imod}
+_SUFFIXES = (".csv", ".tsv", ".txt", ".coords", ".xyz", ".xlsx", *_READERS)
 _UNNAMED_CLASS = "particle"
-_PICKS_ENDING = re.compile(r"(?i)[-_. ](points|picks|particles|positions|coords|coordinates|centers|centres)$")
+_PICKS_ENDING = re.compile(
+    r"(?i)[-_. ](points|picks|particles|positions|coords|coordinates|centers|centres|autopick|manualpick)$"
+)
 _PROSE = re.compile(r"(?i)readme|licen[cs]e|notes")
 
 
-def read_picks(root: Path, items: Mapping[str, Geometry], options: Options) -> tuple[list[Picks], list[str]]:
-    """Every list of picks that belongs to an item, and notes on the rest."""
+@dataclass
+class PickLists:
+    every: list[Picks] = field(default_factory=list)
+    # The classes that files name, even if they have no point.
+    classes: set[str] = field(default_factory=set)
+    faults: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_picks(root: Path, items: Mapping[str, Geometry], options: Options) -> PickLists:
+    """Every list of picks that belongs to an item. A fault is under its item's id if it has just one, else under ''."""
+    base, files = _files(root)
     matcher = _Matcher(root, items, options)
-    every = [picks for file in _files(root) for picks in matcher.read(file)]
-    if matcher.unmatched and not every:
-        raise SourceError(
-            f"{root}: no picks match an item. They are for {some(matcher.unmatched)}, and the items are "
-            f"{some(list(items))}. Name each file after its item, or pass `id_column` ('' if there is none)"
+    found = matcher.found
+    for file in files:
+        matcher.read(base / file, Path(file))
+    if not found.every and not found.faults:
+        cause = (
+            f"no picks match an item. They are for {some(matcher.unmatched)}, and the items are "
+            f"{some(list(islice(items, 5)))}. Name each file after its item, or pass `id_column` ('' if there is none)"
         )
+        raise SourceError(f"{root}: {cause if matcher.unmatched else 'it holds no list of points'}")
     seen: dict[tuple[str, str], Path] = {}
-    for picks in every:
-        for name in set(picks.classes):
-            first = seen.setdefault((picks.item, name), picks.path)
-            if first != picks.path:
-                raise SourceError(
-                    f"{picks.path}: {first} also holds {name} picks for {picks.item}; keep one, "
+    for picks in found.every:
+        for name in sorted(set(picks.classes)):
+            if (first := seen.setdefault((picks.item, name), picks.path)) != picks.path:
+                message = (
+                    f"{picks.path}: {first} also holds {name} picks for {picks.item}; choose one with a glob, "
                     "or tell them apart by a class column or a folder for each class"
                 )
-    notes = grouped_notes(matcher.notes)
+                found.faults.append(Fault(picks.item, message))
+    found.notes += grouped_notes(matcher.notes)
     if matcher.unmatched:
-        notes.append(f"picks that match no item were left out: {some(matcher.unmatched)}")
-    return every, notes
+        found.notes.append(f"picks that match no item were left out: {some(list(dict.fromkeys(matcher.unmatched)))}")
+    return found
 
 
-def _files(root: Path) -> list[Path]:
+def _files(root: Path) -> tuple[Path, list[str]]:
     if root.is_file():
-        return [root]
-    if not root.is_dir():
-        raise SourceError(f"{root}: there is no such file or folder of points")
-    files = [
-        file
-        for folder, _, names in os.walk(root, followlinks=True)
-        for file in map(Path(folder).joinpath, names)
-        if file.suffix.lower() in SUFFIXES
-        and not any(map(is_hidden, file.relative_to(root).parts))
-        and not _PROSE.match(file.name)
-    ]
+        return root.parent, [root.name]
+    base, every = list_files(root, skip=lambda folder: (folder / "zarr.json").exists())
+    files = [file for file in every if file.lower().endswith(_SUFFIXES) and not _PROSE.match(file.rpartition("/")[2])]
     if not files:
-        raise SourceError(f"{root}: it holds no table of points ({' '.join(SUFFIXES)})")
-    return sorted(files, key=lambda file: natural_order(str(file)))
+        raise SourceError(f"{root}: it holds no list of points ({' '.join(_SUFFIXES)})")
+    return base, files
 
 
 class _Matcher:
     def __init__(self, root: Path, items: Mapping[str, Geometry], options: Options) -> None:
         self.root, self.items, self.options = root, items, options
         self.names = ItemNames(items)
+        self.found = PickLists()
         self.unmatched: list[str] = []
         self.notes: list[tuple[str, list[str]]] = []
 
-    def read(self, file: Path) -> Iterator[Picks]:
-        relative = Path(file.name) if file == self.root else file.relative_to(self.root)
-        owner, class_name = self._owner(file, relative)
-        table = read_point_table(file, self.options, lambda name: bool(self.names.matches(name)))
+    def read(self, file: Path, relative: Path) -> None:
+        try:
+            if (table := self._list_in(file)) is not None:
+                self.found.every += list(self._by_item(table, relative, *self._owner(file, relative)))
+        except SourceError as error:
+            owners = self.names.by_ending(relative.stem) or self._named_folder(relative)
+            self.found.faults.append(Fault(owners[0] if len(owners) == 1 else "", str(error)))
+
+    def _list_in(self, file: Path) -> PointList | None:
+        reader = _READERS.get(file.suffix.lower())
+        if file.suffix.lower() == ".xml":  # Its lines would pass for a table.
+            raise SourceError(f"{file}: points are not read from XML; export it as CSV")
+        if reader is None:
+            return read_point_table(file, self.options, lambda name: bool(self.names.matches(name)))
+        try:
+            return reader(file, self.options)
+        except NoPointsError as error:
+            if file == self.root:
+                raise SourceError(f"{file}: {error}") from None
+            return None
+
+    def _by_item(self, table: PointList, relative: Path, owner: str | None, class_name: str | None) -> Iterator[Picks]:
         notes = list(table.notes)
         self.notes.append((relative.as_posix(), notes))
         if table.items:
-            if not (table.classes or class_name or file == self.root):
+            if not (table.classes or class_name or table.path == self.root):
                 notes.append(f"nothing names a class, so all its points are {_UNNAMED_CLASS!r}")
             for item, rows in self._rows_by_item(table, table.items, owner).items():
                 yield self._picks(table, item, rows, class_name)
             return
         # A file given by name is meant for the only item. One found in a folder may be for another.
-        if owner is None and file == self.root and len(self.items) == 1:
+        if owner is None and table.path == self.root and len(self.items) == 1:
             (owner,) = self.items
         if owner is None:
             self.unmatched.append(relative.as_posix())
-        else:
-            yield self._picks(table, owner, list(range(len(table.coords))), class_name)
+            return
+        if table.picked_in not in (None, self.items[owner].extent) and not self.options.point_spacing:
+            notes.append(
+                f"it was picked in a volume of {dimensions(table.picked_in or ())}, which its item is not; "
+                "if the binning differs, pass `point_spacing`"
+            )
+        yield self._picks(table, owner, list(range(len(table.coords))), class_name)
+
+    def _named_folder(self, relative: Path) -> list[str]:
+        """The items that the nearest folder names as a whole, as in `<run>/Annotations/100/ribosome.ndjson`."""
+        folders = (folder.as_posix() for folder in relative.parents[:-1])
+        return next(filter(None, map(self.names.by_ending, folders)), [])
 
     def _owner(self, file: Path, relative: Path) -> tuple[str | None, str | None]:
         """The item and class that a path names: `<item>`, `<class>/<item>`, `<item>/<class>` or `<class>/<any>`."""
@@ -97,14 +143,12 @@ class _Matcher:
             if item := self._only(self.names.matches(name), name, file):
                 above = name.split("/")[: -len(item.split("/"))]
                 return item, above[-1] if above and not self.names.matches(above[-1]) else None
-        if relative.parent.name:
-            # Only a whole name will do: a folder that an item merely lies in holds other items' picks too.
-            folder = relative.parent.as_posix()
-            if item := self._only(self.names.by_ending(folder), folder, file):
-                return item, relative.stem
+        # Only a whole name will do: a folder that an item merely lies in holds other items' picks too.
+        if item := self._only(self._named_folder(relative), relative.parent.as_posix(), file):
+            return item, relative.stem
         return None, relative.parent.name or None
 
-    def _rows_by_item(self, table: PointTable, names: list[str], owner: str | None) -> dict[str, list[int]]:
+    def _rows_by_item(self, table: PointList, names: list[str], owner: str | None) -> dict[str, list[int]]:
         rows_by_name = defaultdict(list)
         for row, name in enumerate(names):
             rows_by_name[name].append(row)
@@ -126,13 +170,18 @@ class _Matcher:
             raise SourceError(f"{file}: {name!r} could be any of {some(matches)}; use the whole id, or `include`")
         return next(iter(matches), None)
 
-    def _picks(self, table: PointTable, item: str, rows: list[int], class_name: str | None) -> Picks:
+    def _picks(self, table: PointList, item: str, rows: list[int], class_name: str | None) -> Picks:
         unit = self.options.point_units or table.unit or VOXEL
         picked_at = Spacing.parse(self.options.point_spacing) if self.options.point_spacing else None
         if picked_at and unit != VOXEL:
             raise OptionError(f"{table.path}: `point_spacing` is for points in pixels, but these are in {unit}")
         classes = [table.classes[row] if table.classes else class_name or _UNNAMED_CLASS for row in rows]
-        return Picks(table.path, item, self.items[item], table.coords[rows], classes, table.order, unit, picked_at)
+        self.found.classes.update(filter(None, classes))
+        real = (~np.isnan(table.coords[rows, 0])).tolist()
+        rows, classes = list(compress(rows, real)), list(compress(classes, real))
+        coords, shifts = table.coords[rows], None if table.shifts is None else table.shifts[rows]
+        geometry = self.items[item]
+        return Picks(table.path, item, geometry, coords, classes, table.order, unit, picked_at, shifts, table.centred)
 
 
 def _mentions(name: str, item: str) -> bool:

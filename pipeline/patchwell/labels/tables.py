@@ -1,16 +1,27 @@
-"""Text tables, however a person or a spreadsheet saved them."""
+"""Tables, however a person or a spreadsheet saved them."""
 
-import codecs
 import csv
 import io
+import math
 import re
-from collections.abc import Callable, Iterator
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
+from patchwell import limits
 from patchwell.errors import SourceError
-from patchwell.labels.numbers import is_number
+from patchwell.labels.numbers import decimal_mark, is_number, parse_number
+from patchwell.sources.formats import naming
+from patchwell.sources.header import UnreadableError
+from patchwell.text import read_text
+from patchwell.units import format_bytes
 
 # None stands for runs of white space. It comes last, since names may hold spaces.
 _SEPARATORS = ("\t", ";", ",", "|", None)
@@ -21,7 +32,7 @@ _END = "\uffff"
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     line: int
     cells: list[str]
@@ -41,25 +52,54 @@ class Table:
     def fault(self, row: Row, cause: str) -> SourceError:
         return SourceError(f"{self.path}, line {row.line}: {cause}")
 
+    def numbers(self, places: Sequence[tuple[Row, int]], what: str) -> NDArray[np.float64]:
+        """The cells in these rows and columns, which all have the same decimal mark."""
+        cells = [row.cell(column) for row, column in places]
+        try:
+            mark = decimal_mark([cell for cell in cells if is_number(cell)], self.separator)
+        except ValueError as error:
+            raise SourceError(f"{self.path}: {error}") from None
+        values = np.empty(len(cells))
+        for at, cell in enumerate(cells):
+            try:
+                values[at] = parse_number(cell, mark)
+            except ValueError:
+                values[at] = math.nan
+            if not math.isfinite(values[at]):
+                raise self.fault(places[at][0], f"{cell!r} is not a {what} such as 12{mark}5")
+        return values
+
 
 def read_table(path: Path, is_header: Callable[[list[str]], bool], comment_may_be_header: bool) -> Table:
     """Read a table whose header, if it has one, is the first row that `is_header` accepts."""
-    text = _decode(path)
+    text = _sheet_as_text(path) if path.suffix.lower() == ".xlsx" else read_text(path)
     try:
         samples = {separator: list(islice(_rows(text, separator), _SAMPLED_ROWS)) for separator in _SEPARATORS}
         for separator, sample in samples.items():
             if header := next((row for row in sample if is_header(row.cells)), None):
                 # Files joined end to end repeat their header.
                 rows = [row for row in _rows(text, separator) if row.line > header.line and row.cells != header.cells]
-                return _checked(Table(path, separator, header.cells, rows))
-        separator = max(samples, key=lambda one: sum(is_number(cell) for row in samples[one] for cell in row.cells))
-        table = _checked(Table(path, separator, None, list(_rows(text, separator))))
+                return checked(Table(path, separator, header.cells, rows))
+        separator = max(samples, key=lambda one: _fit(samples[one], one))
+        table = checked(Table(path, separator, None, list(_rows(text, separator))))
         return _under_comment(table, text, is_header) if comment_may_be_header else table
     except csv.Error as error:
         raise SourceError(f"{path}: it is not a text table ({error})") from None
 
 
-def _checked(table: Table) -> Table:
+def _fit(sample: list[Row], separator: str | None) -> tuple[bool, int]:
+    """How well a separator suits rows that have no known header."""
+    split = sum(len(row.cells) > 1 for row in sample) > len(sample) / 2
+    # A comma with digits on both sides may be a decimal one, and a space may be part of a name.
+    certain = separator in ("\t", ";", "|") or (separator == "," and not all(map(_has_decimal_comma, sample)))
+    return split and certain, sum(is_number(cell) for row in sample for cell in row.cells)
+
+
+def _has_decimal_comma(row: Row) -> bool:
+    return all(one[-1:].isdigit() and other[:1].isdigit() for one, other in pairwise(row.cells))
+
+
+def checked(table: Table) -> Table:
     if table.rows and table.rows[-1].cells[-1].endswith(_END):
         raise table.fault(table.rows[-1], "a quote is never closed")
     if table.header is None:
@@ -87,22 +127,29 @@ def _under_comment(table: Table, text: str, is_header: Callable[[list[str]], boo
     return table
 
 
-def _decode(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise SourceError(f"{path}: it can't be read ({error.strerror})") from error
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise SourceError(f"{path}: it is not a text table; save it as CSV")
-    # \x1a is the end-of-file mark of DOS programs.
-    return text.replace("\N{BYTE ORDER MARK}", "").rstrip("\x1a")
+def column_words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def column_key(name: str) -> str:
+    """As column names are compared: in lower case, without spaces or punctuation."""
+    return "".join(column_words(name))
+
+
+def _sheet_as_text(path: Path) -> str:
+    """The workbook's first sheet, with tabs between its cells."""
+    import openpyxl
+
+    text = io.StringIO()
+    with naming(path, "an Excel workbook"), warnings.catch_warnings(action="ignore"):  # Of styles that it drops.
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > limits.TABLE_BYTES:
+                raise UnreadableError(f"it unpacks to over {format_bytes(limits.TABLE_BYTES)}, the limit for a table")
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            sheet = book.worksheets[0]
+            sheet.reset_dimensions()  # Some programs state them wrongly.
+            csv.writer(text, delimiter="\t", lineterminator="\n").writerows(sheet.iter_rows(values_only=True))
+    return text.getvalue()
 
 
 def _rows(text: str, separator: str | None) -> Iterator[Row]:

@@ -1,0 +1,57 @@
+"""What `classes` says, as a list or as a file of names by id."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from patchwell import limits
+from patchwell.errors import SourceError
+from patchwell.options import Options, class_file
+from patchwell.text import read_text
+
+BACKGROUND = "background"
+
+
+@dataclass(frozen=True)
+class ChosenClasses:
+    names: tuple[str, ...] = ()
+    # The names came with their ids, from 0 on, so they name classes and don't select them.
+    by_id: bool = False
+
+    @property
+    def after_background(self) -> tuple[str, ...]:
+        return self.names[1:] if self.by_id or self.names[:1] == (BACKGROUND,) else self.names
+
+
+def chosen_classes(options: Options) -> ChosenClasses:
+    file = class_file(options)
+    if file is None:
+        return ChosenClasses(options.classes or ())
+    path, text = Path(file), read_text(Path(file))
+    names = _from_json(path, text) if path.suffix.lower() == ".json" else _from_lines(text)
+    if not names or min(names) < 0 or max(names) >= limits.CLASSES:
+        raise SourceError(f"{path}: expected names for class ids from 0 to at most {limits.CLASSES - 1:,}")
+    return ChosenClasses(tuple(names.get(number, str(number)) for number in range(max(names) + 1)), by_id=True)
+
+
+def _from_lines(text: str) -> dict[int, str]:
+    """A name a line, counted from 0 unless each line starts with its id."""
+    lines = [line.strip() for line in text.split("\n") if line.strip() and line.strip() != "__ignore__"]
+    numbered = [match for line in lines if (match := re.fullmatch(r"([0-9]+)[\s,;:=]+(\S.*)", line))]
+    return {int(one[1]): one[2] for one in numbered} if len(numbered) == len(lines) else dict(enumerate(lines))
+
+
+def _from_json(path: Path, text: str) -> dict[int, str]:
+    try:
+        table = json.loads(text)
+        if isinstance(table, dict) and isinstance(table.get("labels"), dict | list):  # As nnU-Net has it.
+            table = table["labels"]
+        if isinstance(table, list):
+            return dict(enumerate(map(str, table)))
+        if all(isinstance(name, str) and key.isdigit() for key, name in table.items()):
+            return {int(key): name for key, name in table.items()}
+        # nnU-Net's regions are lists of ids, and name none of them.
+        return {int(number): name for name, number in table.items() if not isinstance(number, list)}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise SourceError(f"{path}: expected JSON with class names and their ids ({error})") from None

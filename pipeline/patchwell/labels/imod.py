@@ -1,0 +1,37 @@
+"""The points of an IMOD model."""
+
+from pathlib import Path
+
+import numpy as np
+
+from patchwell.errors import SourceError
+from patchwell.extras import import_extra
+from patchwell.labels.point_list import PointList
+from patchwell.options import Options
+from patchwell.sources.formats import naming
+from patchwell.text import read_bytes
+from patchwell.units import VOXEL
+
+# Where IMOD has the first voxel's centre, in z, y and x.
+_FIRST_CENTRE = (0.0, 0.5, 0.5)
+
+
+def read_imod(path: Path, options: Options) -> PointList:
+    data = read_bytes(path)
+    if not data.startswith(b"IMOD") or b"IEOF" not in data:
+        raise SourceError(f"{path}: it is cut short or not an IMOD model")
+    with naming(path, "an IMOD model"):
+        model = import_extra("imodmodel", "cryoet").ImodModel.from_file(path)
+    by_object = [
+        np.concatenate([np.empty((0, 3)), *(contour.points for contour in one.contours)]) for one in model.objects
+    ]
+    coords = np.concatenate([np.empty((0, 3)), *by_object])[:, ::-1] - _FIRST_CENTRE
+    if not np.isfinite(coords).all():
+        raise SourceError(f"{path}: it is damaged: some of its points are not numbers")
+    names = [one.header.name.partition("\0")[0].strip() for one in model.objects]
+    classes = [name or f"object {at}" for at, name in enumerate(names, 1) for _ in by_object[at - 1]]
+    shape = (model.header.zmax, model.header.ymax, model.header.xmax)
+    named = len(names) > 1 or any(names)
+    return PointList(
+        path, coords, "xyz", VOXEL, None, classes if named else None, picked_in=shape if all(shape) else None
+    )

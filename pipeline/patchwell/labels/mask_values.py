@@ -1,0 +1,208 @@
+"""What the voxels of a mask mean, and the one mapping that turns a dataset's mask values into class ids.
+
+A *code* is a voxel as the file has it, with a colour's three bytes in one number. Its *value* is what it stands for.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchwell import limits
+from patchwell.compiled import kernel
+from patchwell.labels.class_names import BACKGROUND, ChosenClasses
+from patchwell.sources.header import UnreadableError
+from patchwell.sources.picture import Picture
+from patchwell.sources.source import Source, with_picture_channels
+from patchwell.sources.views import leaves, with_leaves
+from patchwell.wording import some
+
+Codes = NDArray[np.int64]
+
+# Added to 0xRRGGBB, beyond any number that a mask may hold. A grey is its level alone.
+_COLOUR = 2**53
+_WHITES = (255, 65535)
+_MOST_BLURRED_SHARE = 0.05
+_MANY_UNUSED_IDS = 100
+
+
+def as_masks(sources: Mapping[str, Source]) -> tuple[dict[str, Source], list[str]]:
+    """Have pictures give palette indices, or their colours without alpha."""
+    pictures = [picture for source in sources.values() for picture in leaves(source.array, Picture)]
+    palettes = sorted({picture.palette for picture in pictures if picture.palette is not None}, key=len)
+    # Programs that shrink files renumber the palette of each, which leaves only the colours to go by.
+    by_index = all(palettes[-1].startswith(palette) for palette in palettes) and not any(
+        picture.palette is None and picture.shape[2] > 2 for picture in pictures
+    )
+
+    def as_mask(picture: Picture) -> Picture:
+        indices = by_index and picture.palette is not None
+        channels = 1 if indices or picture.lossy or picture.shape[2] < 3 else 3
+        return replace(picture, shape=(*picture.shape[:2], channels), indices=indices)
+
+    masks = {}
+    for item, source in sources.items():
+        if source.is_picture:
+            array = with_leaves(source.array, Picture, as_mask)
+            channels = max(picture.shape[2] for picture in leaves(array, Picture))
+            source = with_picture_channels(replace(source, array=array), channels)
+        masks[item] = source
+    notes = {
+        "the masks don't share one palette, so their classes go by colour, not by index": palettes and not by_index,
+        "JPEG masks are read as two classes, split at half brightness": any(one.lossy for one in pictures),
+    }
+    return masks, [note for note, cause in notes.items() if cause]
+
+
+def codes_of(values: NDArray[Any]) -> NDArray[np.integer[Any]]:
+    """(z, y, x) codes from a mask's (c, z, y, x) values."""
+    if len(values) > 1:
+        if len(values) not in (3, 4) or values.dtype != np.uint8:
+            raise UnreadableError(f"it has {len(values)} channels; a mask has one with class numbers, or RGB bytes")
+        red, green, blue = values[:3].astype(np.int64)
+        return np.asarray(np.where((red == green) & (red == blue), red, _COLOUR + (red << 16 | green << 8 | blue)))
+    if values.dtype.kind in "iu" and values.itemsize <= 2:
+        return np.asarray(values[0], values.dtype.newbyteorder("="))
+    with np.errstate(invalid="ignore"):
+        codes = np.asarray(values[0], np.int64)
+    if not (codes == values[0]).all() or codes.max() >= _COLOUR:
+        odd = values[0][(codes != values[0]) | (codes >= _COLOUR)][0]
+        raise UnreadableError(f"it holds {odd:g}, which is no class number; use `paired` for a continuous target")
+    return codes
+
+
+def count_codes(codes: NDArray[np.integer[Any]]) -> dict[int, int]:
+    """Refuses more codes than there may be classes."""
+    flat = np.ascontiguousarray(codes).reshape(-1)
+    # Masks are mostly runs of one code, so only where a run starts is there anything to sort.
+    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
+    distinct, which = np.unique(flat[starts], return_inverse=True)
+    check_class_count(distinct)
+    counts = np.bincount(which, np.diff(starts, append=len(flat)))
+    return dict(zip(distinct.tolist(), counts.astype(np.int64).tolist(), strict=True))
+
+
+def check_class_count(codes: Collection[Any]) -> None:
+    if len(codes) > limits.CLASSES:
+        raise UnreadableError(f"it has over {limits.CLASSES:,} different values, the limit for classes; is it a mask?")
+
+
+@dataclass(frozen=True, slots=True)
+class Meanings:
+    """The codes that one mask holds, in order, and the value of each."""
+
+    codes: tuple[int, ...]
+    values: tuple[int, ...]
+
+    @classmethod
+    def of(cls, mask: Source, counts: Mapping[int, int]) -> "Meanings":
+        codes = tuple(sorted(counts))
+        if any(picture.lossy for picture in leaves(mask.array, Picture)):
+            blurred = sum(count for code, count in counts.items() if 48 <= code < 208)
+            if blurred > _MOST_BLURRED_SHARE * sum(counts.values()) or 0 < codes[-1] < 128:
+                raise UnreadableError("it is not black and white, and JPEG blurs class numbers; save it as PNG")
+            return cls(codes, tuple(255 * (code >= 128) for code in codes))
+        # IMOD writes bytes from 0 on as signed ones from -128 on.
+        shift = 128 if mask.dtype == np.int8 and codes[0] < -64 else 0
+        return cls(codes, tuple(code + shift for code in codes))
+
+    def ids(self, codes: NDArray[np.integer[Any]], ids: NDArray[np.unsignedinteger[Any]]) -> NDArray[Any]:
+        """Each voxel's class id, given that of each of this mask's codes."""
+        out = np.empty(codes.shape, ids.dtype)
+        if not _look_up(np.ascontiguousarray(codes).reshape(-1), np.array(self.codes), ids, out.reshape(-1)):
+            raise UnreadableError("it changed while it was being converted; run again once it is complete")
+        return out
+
+
+@kernel
+def _look_up(codes: NDArray[np.integer[Any]], known: Codes, ids: NDArray[Any], out: NDArray[Any]) -> bool:
+    last, found = known[0], ids[0]
+    for at in range(len(codes)):
+        if codes[at] != last:
+            place = min(int(np.searchsorted(known, np.int64(codes[at]))), len(known) - 1)
+            last, found = known[place], ids[place]
+            if codes[at] != last:
+                return False
+        out[at] = found
+    return True
+
+
+def value_name(value: int) -> str:
+    return f"#{value - _COLOUR:06x}" if value >= _COLOUR else str(value)
+
+
+def _named_value(name: str) -> int | None:
+    if re.fullmatch("#[0-9a-fA-F]{6}", name):
+        return int(codes_of(np.frombuffer(bytes.fromhex(name[1:]), np.uint8).reshape(3, 1))[0])
+    return int(name) if re.fullmatch("-?[0-9]+", name) else None
+
+
+@dataclass(frozen=True)
+class MaskClasses:
+    # By id.
+    names: tuple[str, ...]
+    # By value.
+    ids: Mapping[int, int]
+    # Why a mask with one of these sets of values can't be used.
+    refused: Mapping[tuple[int, ...], str]
+    notes: tuple[str, ...] = ()
+
+
+def mask_classes(masks: Collection[tuple[int, ...]], chosen: ChosenClasses, known: MaskClasses) -> MaskClasses:
+    """Give ids to the values of all masks. Those in `known` keep theirs, unless `chosen` lists values."""
+    listed = [] if chosen.by_id else list(map(_named_value, chosen.after_background))
+    if listed and None not in listed:
+        ids = {value: listed.index(value) + 1 if value in listed else 0 for mask in masks for value in mask}
+        absent = [name for name, value in zip(chosen.after_background, listed, strict=True) if value not in ids]
+        notes = (f"no mask holds {some(absent)} of `classes`",) if absent else ()
+        return MaskClasses((BACKGROUND, *chosen.after_background), ids, {}, notes)
+
+    ids, names = {0: 0, **known.ids}, list(known.names or [BACKGROUND])
+    refused = {mask: cause for mask in masks if (cause := _refusal(mask, known))}
+    usable = [mask for mask in masks if mask not in refused]
+    new = sorted({value for mask in usable for value in mask} - set(ids))
+    coloured = any(value >= _COLOUR for value in (*new, *ids))
+    binary = all(len(set(mask) - {0}) <= 1 for mask in usable) and {*new, *ids} <= {0, 1, *_WHITES}
+    for value in new:
+        wanted = 1 if binary else len(names) if coloured else value
+        # A class of points may hold the id already.
+        if wanted < len(names) and names[wanted] != str(wanted) and not chosen.names:
+            wanted = len(names)
+        names += map(str, range(len(names), wanted + 1))
+        if wanted != value and not binary:
+            names[wanted] = f"#{value:02x}{value:02x}{value:02x}" if coloured and value < 256 else value_name(value)
+        ids[value] = wanted
+    if len(names) > limits.CLASSES:
+        cause = f"the masks have over {limits.CLASSES:,} colours in all, the limit for classes"
+        return MaskClasses(known.names, known.ids, dict.fromkeys(masks, cause))
+    names[1 : len(chosen.after_background) + 1] = chosen.after_background
+    return MaskClasses(tuple(names), ids, refused, _notes(names, ids, usable, chosen))
+
+
+def _refusal(mask: tuple[int, ...], known: MaskClasses) -> str | None:
+    if odd := [str(value) for value in mask if value < 0 or limits.CLASSES <= value < _COLOUR]:
+        return f"it holds {some(odd)}, and class numbers run from 0 to {limits.CLASSES - 1:,}; choose with `classes`"
+    was_binary = any(known.ids.get(white) == 1 for white in _WHITES) and set(known.ids) <= {0, 1, *_WHITES}
+    if was_binary and (len(set(mask) - {0}) > 1 or not set(mask) <= {0, 1, *_WHITES}):
+        return (
+            f"it holds {some(list(map(value_name, mask)), 6)}, but the stored masks are black and white, with white as "
+            "class 1; list the values to keep in `classes`"
+        )
+    return None
+
+
+def _notes(
+    names: Sequence[str], ids: Mapping[int, int], masks: Collection[tuple[int, ...]], chosen: ChosenClasses
+) -> tuple[str, ...]:
+    unused, values = len(names) - len(set(ids.values())), [value_name(value) for value in sorted(ids) if value]
+    unnamed = [str(number) for number in sorted(set(ids.values())) if number > len(chosen.after_background)]
+    notes = {
+        f"the masks' values ({some(values, 8)}) are kept as class ids, which leaves {unused:,} ids unused; "
+        "listing the values in `classes` numbers them from 1": unused >= _MANY_UNUSED_IDS and not chosen.names,
+        f"`classes` has no name for the mask values {some(unnamed)}": chosen.names and unnamed,
+        "no mask holds 0 or black, so no voxel is background": masks and not any(0 in mask for mask in masks),
+    }
+    return tuple(note for note, cause in notes.items() if cause)

@@ -1,0 +1,133 @@
+"""Pairing masks and target images with their items."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from patchwell.labels.names import folded
+from patchwell.sources.opening import Fault
+from patchwell.sources.source import Source
+from patchwell.wording import counted, dimensions, some
+
+MASK_WORDS = {"mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt"}
+MASK_WORDS |= {"label", "labels", "labelmap", "labelids", "annotation", "annotations"}
+TARGET_WORDS = {"odd", "half2", "clean", "target", "targets", "high", "hr", "denoised", "gt"}
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "volume", "vol", "raw", "input", "inputs"}
+_IMAGE_WORDS |= {"noisy", "low", "lr", "even", "evn", "half1"}
+_ROLE_WORDS = MASK_WORDS | TARGET_WORDS | _IMAGE_WORDS
+
+Key = Callable[[str], str]
+
+
+@dataclass
+class Pairs:
+    by_item: dict[str, Source] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", folded(name))
+
+
+def pair(items: Mapping[str, Source], others: Mapping[str, Source], what: str, both_single: bool) -> Pairs:
+    """Arrays pair by name, and the rows of two stacks by position. `what` is `mask` or `paired image`."""
+    ours, theirs = _by_array(items), _by_array(others)
+    pairs = Pairs()
+    if both_single and len(ours) == len(theirs) == 1:
+        partners = dict(zip(ours, theirs, strict=True))
+    else:
+        partners = _partners(ours, theirs, what, pairs.notes)
+    for name, rows in ours.items():
+        if cause := _misfit(rows, theirs[partners[name]] if name in partners else (), what):
+            message = f"{rows[0].file.path}: {cause}"
+            pairs.faults += [Fault(row.id, message) for row in rows]
+        else:
+            pairs.by_item.update(zip((row.id for row in rows), theirs[partners[name]], strict=True))
+    used = set(partners.values())
+    if spare := [rows[0].file.relative for name, rows in theirs.items() if name not in used]:
+        pairs.notes.append(f"{counted(len(spare), what)} without an item left out: {some(spare)}")
+    return pairs
+
+
+def _by_array(sources: Mapping[str, Source]) -> dict[str, list[Source]]:
+    found = defaultdict(list)
+    for source in sources.values():
+        found[source.array_id].append(source)
+    return dict(found)
+
+
+def _misfit(rows: Sequence[Source], partners: Sequence[Source], what: str) -> str | None:
+    if not partners:
+        return f"it has no {what}, or several could be its own"
+    if len(rows) != len(partners):
+        return f"it holds {counted(len(rows), 'item')}, but {partners[0].file.path} {counted(len(partners), what)}"
+    ours, theirs = rows[0].native.shape, partners[0].native.shape
+    # One whose axes are in another order may yet be aligned by its affine.
+    if ours != theirs and not (sorted(ours) == sorted(theirs) and rows[0].traits.affine and partners[0].traits.affine):
+        return f"it is {dimensions(ours)}, but its {what} {partners[0].file.path} is {dimensions(theirs)}"
+    return None
+
+
+def _partners(ours: Collection[str], theirs: Collection[str], what: str, notes: list[str]) -> dict[str, str]:
+    partners: dict[str, str] = {}
+    for our_key, their_key, shareable, is_guess in _rules(ours, theirs):
+        taken = set(partners.values())
+        our_names, their_names = _by_key(ours, our_key), _by_key(theirs, their_key)
+        found = {
+            name: their_names[key][0]
+            for key, names in our_names.items()
+            if key and (shareable or len(names) == 1) and len(their_names.get(key, ())) == 1
+            for name in names
+            if name not in partners and their_names[key][0] not in taken
+        }
+        partners |= found
+        if found and is_guess:
+            name, partner = next(iter(found.items()))
+            notes.append(f"{what}s were paired by the parts of their names that vary, as {partner} with {name}")
+        if len(partners) == len(ours):
+            break
+    return partners
+
+
+def _by_key(names: Collection[str], key: Key) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for name in names:
+        found[key(name)].append(name)
+    return found
+
+
+def _rules(ours: Collection[str], theirs: Collection[str]) -> Iterator[tuple[Key, Key, bool, bool]]:
+    """From the strictest on: a key for each side, whether items may share a partner, and whether it is a guess."""
+    yield str, str, False, False
+    yield folded, folded, False, False
+    yield _last_step, _last_step, False, False
+    yield _bare_path, _bare_path, True, False
+    yield _bare_name, _bare_name, False, False
+    # nnU-Net numbers an image's channel, even if it is the only one.
+    yield (lambda name: _bare_name(name).removesuffix(" 0000")), _bare_name, False, False
+    if len(ours) == len(theirs) == 1 and not any(map(_bare_name, [*ours, *theirs])):
+        yield (lambda _: "only"), (lambda _: "only"), False, False
+    yield _varying(ours), _varying(theirs), False, True
+
+
+def _last_step(name: str) -> str:
+    return folded(name).rpartition("/")[2]
+
+
+def _bare_path(name: str) -> str:
+    return " ".join(word for word in words(name) if word not in _ROLE_WORDS)
+
+
+def _bare_name(name: str) -> str:
+    return _bare_path(_last_step(name))
+
+
+def _varying(names: Collection[str]) -> Key:
+    """Drops the words that all the names have, as in volume-7 and segmentation-7, or 21_training and 21_manual1."""
+    common: set[str] | None = None
+    for name in names:
+        common = set(words(name)) if common is None else common.intersection(words(name))
+    constant = {word for word in common or () if not word.isdigit()}
+    return lambda name: " ".join(word for word in words(name) if word not in constant)

@@ -1,0 +1,102 @@
+"""The points of every item, with ids for their classes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from patchwell import limits
+from patchwell.errors import OptionError, SourceError
+from patchwell.geometry import Geometry
+from patchwell.labels.class_names import BACKGROUND, ChosenClasses
+from patchwell.labels.placing import check_placement
+from patchwell.labels.point_files import read_picks
+from patchwell.options import EVERY_CLASS, Options
+from patchwell.points import Points
+from patchwell.sources.opening import Fault
+from patchwell.units import Length
+from patchwell.wording import counted, natural_order, some, suggestion
+
+_MANY_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class ItemPoints:
+    # Names by id, starting with the background; empty without points.
+    classes: tuple[str, ...] = ()
+    # An item that is absent is not yet labelled, which differs from having no points.
+    points: Mapping[str, Points] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    faults: tuple[Fault, ...] = ()
+
+    def numbered_as(self, classes: Sequence[str]) -> dict[str, Points]:
+        """The points with the ids that these names have. Those of other classes are dropped."""
+        ids = {name: number for number, name in enumerate(classes)}
+        new = np.array([ids.get(name, 0) for name in self.classes], np.int32)
+        kept = {item: new[points.classes] > 0 for item, points in self.points.items()}
+        return {item: Points(one.coords[kept[item]], new[one.classes[kept[item]]]) for item, one in self.points.items()}
+
+
+def match_points(items: Mapping[str, Geometry], options: Options, chosen: ChosenClasses) -> ItemPoints:
+    """Read `options.points` into the items' own voxels. The classes are those to keep, in order."""
+    if options.points is None:
+        return ItemPoints()
+    root = Path(options.points)
+    lists = read_picks(root, items, options)
+    outside, misplaced = check_placement(lists.every)
+    faults = (*lists.faults, *misplaced)
+    found = sorted(lists.classes, key=natural_order)
+    classes = _classes(root, found, chosen, shared_with_masks=bool(options.masks))
+    ids = {name: number for number, name in enumerate(classes)}
+    if chosen.by_id:
+        ids |= {name: int(name) for name in found if name.isdecimal() and int(name) < len(chosen.names)}
+    by_item, unusable = defaultdict(list), {fault.name for fault in faults}
+    for picks in lists.every:
+        if picks.item not in unusable:
+            by_item[picks.item].append(picks)
+    points = {}
+    for item, own in by_item.items():
+        numbers = np.array([ids.get(name, 0) for picks in own for name in picks.classes], np.int32)
+        points[item] = Points(np.concatenate([picks.in_voxels() for picks in own])[numbers > 0], numbers[numbers > 0])
+
+    spellings = Counter(name.casefold() for name in classes)
+    alike = [name for name in classes if spellings[name.casefold()] > 1]
+    total = sum(map(len, points.values()))
+    numbering = len(classes) - 1 > max(_MANY_CLASSES, total / 4)
+    notes = {
+        f"these classes differ only in letter case: {some(alike)}": alike,
+        f"{counted(outside, 'point')} outside the volume: kept, but never sampled": outside,
+        f"{len(classes) - 1:,} classes share {total:,} points; if they number them, pass label_column=''": numbering,
+    }
+    return ItemPoints(classes, points, (*lists.notes, *(note for note, cause in notes.items() if cause)), faults)
+
+
+def _classes(root: Path, found: list[str], chosen: ChosenClasses, shared_with_masks: bool) -> tuple[str, ...]:
+    names = list(chosen.after_background or found)
+    if chosen.by_id:
+        names += [name for name in found if name not in chosen.names and not name.isdecimal()]
+    elif not shared_with_masks:
+        check_chosen(root, chosen.after_background, found)
+    if BACKGROUND in names:
+        raise SourceError(f"{root}: {BACKGROUND!r} is the name of class 0; list the other classes in `classes`")
+    if len(names) >= limits.CLASSES:
+        raise SourceError(f"{root}: it has {len(names):,} classes, over the limit; check `label_column`")
+    return BACKGROUND, *names
+
+
+def check_chosen(root: Path | str, chosen: Collection[str], found: Sequence[str]) -> None:
+    """A class may have no examples yet, but one that is nearly another's name is a slip."""
+    for name in chosen:
+        if found and name not in found:
+            hint = suggestion(name, set(found) - set(chosen))
+            if hint or not set(found) & set(chosen):
+                raise OptionError(f"classes: {root} has no class {name!r}{hint or f'; it has {some(found, 12)}'}")
+
+
+def radii_of(classes: Sequence[str], given: Mapping[str, str] | None) -> dict[str, str]:
+    """The radius of each class that has one."""
+    given = given or {}
+    every = {name: given.get(name, given.get(EVERY_CLASS)) for name in classes[1:]}
+    return {name: str(Length.parse(radius)) for name, radius in every.items() if radius}
