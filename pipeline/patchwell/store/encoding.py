@@ -11,7 +11,7 @@ from patchwell.quantiles import Floats
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """value = stored * scale + offset, with a scale and an offset for each channel."""
+    """value = stored * scale + offset, with a scale and an offset for each channel, or each item and channel."""
 
     dtype: np.dtype[Any]
     scale: Floats
@@ -23,7 +23,7 @@ class Encoding:
 
     def to_values(self) -> Floats:
         """The terms with which `gather` gives source values, worked out in float64."""
-        return np.column_stack([np.zeros_like(self.scale), self.scale, self.offset])
+        return np.stack([np.zeros_like(self.scale), self.scale, self.offset], axis=-1)
 
     def to_normalised(self, mean: Floats, std: Floats) -> NDArray[np.floating[Any]]:
         """The terms with which `gather` gives (value - mean) / std, in float32 where that loses nothing."""
@@ -33,4 +33,4 @@ class Encoding:
         precision = np.float32 if in_range and np.can_cast(self.dtype, np.float32) else np.float64
         # Subtracting first keeps the digits of data that lies far from zero. The bias undoes the rounding.
         rounded = centre.astype(precision).astype(np.float64)
-        return np.column_stack([rounded, gain, (rounded - centre) * gain]).astype(precision)
+        return np.stack([rounded, gain, (rounded - centre) * gain], axis=-1).astype(precision)

@@ -13,12 +13,13 @@ from patchwell.geometry import Triple
 def gather(
     values: NDArray[Any],
     index: NDArray[np.uint64],
+    sparse: bool,
     chunk: Triple,
     extent: Triple,
     origin: Triple,
     halves: NDArray[np.float32] | None,
     terms: NDArray[np.floating[Any]],
-    out: NDArray[np.float32],
+    out: NDArray[Any],
 ) -> bool:
     """Write `(stored - centre) * gain + bias` wherever the shard and the patch overlap.
 
@@ -26,7 +27,8 @@ def gather(
     starts relative to them. `terms` has the centre, gain and bias of each channel, and its type sets
     the precision. numba has no float16, so such values come as uint16 with `halves` to look them up.
 
-    Returns False at the first index entry that isn't a whole chunk within `values`.
+    Returns False at the first index entry that isn't a whole chunk within `values`. If the shard is
+    `sparse`, an absent chunk is passed over instead.
     """
     channels, depth, height, width = out.shape
     flat = out.reshape(-1)
@@ -58,6 +60,8 @@ def gather(
                     # As signed numbers, absurdly large entries turn negative and fail the same test.
                     offset = np.int64(index[channel, z_cell, y_cell, x_cell, 0])
                     length = np.int64(index[channel, z_cell, y_cell, x_cell, 1])
+                    if sparse and offset == length == -1:
+                        continue
                     start = offset // values.itemsize
                     if offset % values.itemsize or length != chunk_values * values.itemsize:
                         return False

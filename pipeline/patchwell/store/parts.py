@@ -2,60 +2,123 @@
 
 import re
 import shutil
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
-from patchwell.geometry import Geometry, triple
+from patchwell.geometry import Box, Geometry, Triple, triple
 from patchwell.lazy import lazy_property
 from patchwell.quantiles import Quantiles
 from patchwell.stats import Moments
 from patchwell.store import files
-from patchwell.store.arrays import chunk_key, read_array, write_array
+from patchwell.store.arrays import read_array, write_array
 from patchwell.store.encoding import Encoding
-from patchwell.store.layout import Layout
-from patchwell.store.ome import LEVEL, stored_axes, write_image_metadata
-from patchwell.store.shards import MappedShard, ShardRecord
+from patchwell.store.rows import UNITS, MaskIds
+from patchwell.store.shards import Entries, MappedShard, ShardRecord
+from patchwell.store.storage import Storage
 from patchwell.units import Spacing
 
 PARTS = "parts"
-_RECORD = "record"
+RECORD = "record"
 _NAME = re.compile(r"[A-Za-z0-9_]*-(?P<key>[0-9a-f]{16})-[0-9a-f]{8}")
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """A finished part, as its record describes it."""
+class Part(ABC):
+    """A finished part, as its record describes it. Its items are its rows."""
 
-    name: str
-    # What it was made from and how: the source's fingerprint and the options that shape voxels.
-    recipe: dict[str, Any]
-    source_bytes: int
-    geometry: Geometry
-    layout: Layout
-    encoding: Encoding
-    error: float
-    moments: Moments
-    shards: tuple[ShardRecord, ...]
-    notes: tuple[str, ...]
+    def __init__(self, name: str, folder: Path, record: dict[str, Any]) -> None:
+        self.name, self.folder = name, folder
+        self.storage = Storage.from_record(record)
+        self.shards = tuple(ShardRecord(shard["length"], shard["xxh3"]) for shard in record["shards"])
+        self._columns: dict[str, NDArray[Any]] = {}
 
-    @lazy_property
-    def all_finite(self) -> bool:
-        return not self.moments.non_finite.any()
+    def column(self, name: str) -> NDArray[Any]:
+        """One of the fields in `rows`, for every item."""
+        if name not in self._columns:
+            self._columns[name] = self._read_column(name)
+        return self._columns[name]
+
+    @abstractmethod
+    def _read_column(self, name: str) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def mask_ids(self, row: int) -> MaskIds: ...
+
+    @abstractmethod
+    def map_shard(self, number: int) -> MappedShard:
+        """Raises `DatasetError` unless the shard has its recorded length and a sound index."""
+
+    @abstractmethod
+    def shards_touching(self, row: int, origin: Triple, size: Triple) -> list[tuple[int, Box]]:
+        """The number of each shard that holds some of a box, and the item's voxels in that shard."""
+
+    @abstractmethod
+    def entries(self, shard: MappedShard, row: int) -> Entries:
+        """Where an item's chunks lie in a shard, by channel, z, y and x."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises `DatasetError` unless the part is whole, as far as can be told without reading voxels."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.column("key"))
 
     @property
     def stored_bytes(self) -> int:
         return sum(shard.length for shard in self.shards)
 
+    def extent(self, row: int) -> Triple:
+        return triple(self.column("shape")[row].tolist())
 
-def new_part_name(item_id: str, key: str) -> str:
-    """The id helps people; `key`, a digest of the recipe, lets a later run find the part by name alone."""
-    return f"{re.sub('[^A-Za-z0-9]+', '_', item_id)[-40:]}-{key}-{files.unique_suffix()}"
+    def geometry(self, row: int) -> Geometry:
+        sizes = tuple(self.column("spacing")[row].tolist())
+        spacing = Spacing(sizes, UNITS[self.column("unit")[row]]) if all(sizes) else None
+        return Geometry(self.extent(row), self.storage.ndim, self.storage.channels, spacing)
+
+    @lazy_property
+    def encoding(self) -> Encoding:
+        """With a row for each item."""
+        return Encoding(self.storage.dtype, self.column("scale"), self.column("offset"))
+
+    @lazy_property
+    def to_values(self) -> NDArray[np.floating[Any]]:
+        """For each item, the terms that give the source's values."""
+        return self.encoding.to_values()
+
+    @lazy_property
+    def moments(self) -> Moments:
+        return Moments(*(self.column(field.name) for field in fields(Moments)))
+
+    @lazy_property
+    def all_finite(self) -> list[bool]:
+        return list((self.column("non_finite").sum(axis=1) == 0).tolist())
+
+    def quantiles(self) -> list[Quantiles]:
+        """Of all its items together, for each channel."""
+        channels, values, ranks = read_array(self.folder / RECORD / "quantiles").T
+        return [Quantiles(values[channels == at], ranks[channels == at]) for at in range(self.storage.channels)]
+
+
+def finish_part(folder: Path, record: dict[str, Any], quantiles: Sequence[Quantiles]) -> None:
+    """The record comes last, once all else is on disk."""
+    knots = [np.column_stack([np.full(len(one.values), at), one.values, one.ranks]) for at, one in enumerate(quantiles)]
+    if knots:
+        write_array(folder / RECORD / "quantiles", np.concatenate(knots))
+    files.sync_tree(folder)
+    files.write_record(folder / RECORD, record)
+    files.sync_folder(folder / RECORD)
+
+
+def new_part(root: Path, label: str, key: int) -> Path:
+    """A folder that no other run writes to. The label helps people, and the key lets a run find it by name alone."""
+    return root / PARTS / f"{re.sub('[^A-Za-z0-9]+', '_', label)[-40:]}-{key:016x}-{files.unique_suffix()}"
 
 
 def part_path(root: Path, name: str) -> Path:
@@ -64,101 +127,16 @@ def part_path(root: Path, name: str) -> Path:
     return root / PARTS / name
 
 
-def shard_path(root: Path, name: str, geometry: Geometry, layout: Layout, number: int) -> Path:
-    position = [start // side for start, side in zip(layout.shards[number].start, layout.shard, strict=True)]
-    return part_path(root, name) / LEVEL / chunk_key(stored_axes(geometry, 0, position))
-
-
-def finish_part(root: Path, item_id: str, part: Part, quantiles: Sequence[Quantiles]) -> None:
-    """Write all that belongs around the shards. The record comes last, once the rest is on disk."""
-    folder, geometry, encoding = part_path(root, part.name), part.geometry, part.encoding
-    write_image_metadata(folder, item_id, geometry, part.layout, encoding.dtype)
-    knots = [np.column_stack([np.full(len(one.values), at), one.values, one.ranks]) for at, one in enumerate(quantiles)]
-    write_array(folder / _RECORD / "quantiles", np.concatenate(knots))
-    files.sync_tree(folder)
-    record = {
-        "kind": "image",
-        "recipe": part.recipe,
-        "source_bytes": part.source_bytes,
-        "shape": geometry.shape,
-        "channels": geometry.channels,
-        "spacing": geometry.spacing and asdict(geometry.spacing),
-        "chunk": part.layout.chunk[-geometry.ndim :],
-        "shard": part.layout.shard[-geometry.ndim :],
-        "dtype": encoding.dtype.name,
-        "scale": encoding.scale.tolist(),
-        "offset": encoding.offset.tolist(),
-        "error": part.error,
-        "stats": {name: values.tolist() for name, values in asdict(part.moments).items()},
-        "shards": [asdict(shard) for shard in part.shards],
-        "notes": part.notes,
-    }
-    files.write_record(folder / _RECORD, record)
-    files.sync_folder(folder / _RECORD)
-
-
-def read_part(root: Path, name: str) -> Part:
-    folder = part_path(root, name) / _RECORD
-    record = files.read_record(folder)
-    with files.reading(folder):
-        if record["kind"] != "image":
-            raise DatasetError(f"{folder}: parts of kind {record['kind']!r} need a newer Patchwell")
-        spacing = record["spacing"] and Spacing(tuple(record["spacing"]["sizes"]), record["spacing"]["unit"])
-        geometry = Geometry(triple(record["shape"]), len(record["shape"]), record["channels"], spacing)
-        layout = Layout(geometry.extent, geometry.channels, triple(record["chunk"]), triple(record["shard"]))
-        if min(layout.chunk) < 1 or len(layout.shards) != len(record["shards"]):
-            raise ValueError("its shapes don't agree")
-        return Part(
-            name,
-            record["recipe"],
-            record["source_bytes"],
-            geometry,
-            layout,
-            Encoding(np.dtype(record["dtype"]), np.array(record["scale"]), np.array(record["offset"])),
-            record["error"],
-            Moments(**{name: np.array(values) for name, values in record["stats"].items()}),
-            tuple(ShardRecord(shard["length"], shard["xxh3"]) for shard in record["shards"]),
-            tuple(record["notes"]),
-        )
-
-
-def read_quantiles(root: Path, part: Part) -> list[Quantiles]:
-    channels, values, ranks = read_array(part_path(root, part.name) / _RECORD / "quantiles").T
-    return [Quantiles(values[channels == at], ranks[channels == at]) for at in range(part.geometry.channels)]
-
-
-def map_shard(root: Path, part: Part, number: int) -> MappedShard:
-    """Raises `DatasetError` unless the shard has its recorded length and a sound index."""
-    path = shard_path(root, part.name, part.geometry, part.layout, number)
-    return MappedShard(path, part.shards[number].length, part.layout, part.encoding.dtype)
-
-
-def intact_part(root: Path, name: str) -> Part | None:
-    """The part, if it is finished and whole as far as can be told without reading voxels."""
-    try:
-        part = read_part(root, name)
-        read_quantiles(root, part)
-        for number in range(len(part.shards)):
-            map_shard(root, part, number)
-    except DatasetError:
-        return None
-    folder = part_path(root, name)
-    return part if (folder / files.METADATA).is_file() and (folder / LEVEL / files.METADATA).is_file() else None
-
-
-def part_names_by_key(root: Path) -> dict[str, list[str]]:
-    names = defaultdict(list)
+def listed_parts(root: Path) -> Iterator[tuple[str, int]]:
+    """The name and key of every part, finished or not."""
     for folder in sorted((root / PARTS).glob("*")):
         if match := _NAME.fullmatch(folder.name):
-            names[match["key"]].append(folder.name)
-    return dict(names)
+            yield folder.name, int(match["key"], 16)
 
 
 def remove_unfinished_parts(root: Path) -> None:
     """Delete what a failed or killed run left. Only the writer that holds the lock may call this."""
-    for names in part_names_by_key(root).values():
-        for name in names:
-            folder = part_path(root, name)
-            record = folder / _RECORD / files.METADATA
-            if not record.exists() or not record.stat().st_size:
-                shutil.rmtree(folder, ignore_errors=True)
+    for name, _ in listed_parts(root):
+        record = part_path(root, name) / RECORD / files.METADATA
+        if not record.exists() or not record.stat().st_size:
+            shutil.rmtree(part_path(root, name), ignore_errors=True)

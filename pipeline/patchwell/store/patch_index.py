@@ -1,118 +1,189 @@
-"""What the patch index says of each patch of a grid: its share of foreground, and its points."""
+"""What is known of each patch of a grid: its share of foreground, and its voxels and points of each class."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.compiled import kernel
-from patchwell.geometry import Box, triple
+from patchwell.geometry import Box, Triple, triple
 from patchwell.grid import Grid
-from patchwell.points import Points, inside, nearest_voxels
-from patchwell.store.parts import Part, read_quantiles
+from patchwell.points import inside, nearest_voxels
+from patchwell.store.counting import count_in_patches, sample_voxels
+from patchwell.store.images import Image
+from patchwell.store.parts import Part
+from patchwell.store.places import NOWHERE, Places
+from patchwell.store.ragged import Columns, Integers, Ragged
 from patchwell.store.voxels import VoxelReader
 
 _BOX_VALUES = 2**19
-
-Counts = NDArray[np.int64]
-
-
-@dataclass(frozen=True, eq=False)
-class ItemIndex:
-    """One row a patch, in the order of `Grid.origins`."""
-
-    foreground: NDArray[np.float32]
-    counts: NDArray[np.int32]
+# After this many, the pages behind are unmapped, which keeps resident memory flat.
+_MAPPED_VALUES = 2**21
+# The sampling index has a voxel for so many of a mask's, and about so many for a mask at most.
+_VOXELS_A_SAMPLE = 2**14
+_SAMPLES_A_MASK = 2**13
+_LEAST_SAMPLES_A_BOX = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Foreground:
-    """The foreground voxels that one shard adds to each of the patches that touch it."""
+class VoxelIndex:
+    """Each table has rows for each item. Patches are numbered within their item, in the order of `Grid.origins`."""
 
-    patches: tuple[slice, ...]
-    voxels: Counts
+    # foreground
+    patches: Ragged
+    # patch, class, count: for the classes but 0 that a patch has.
+    mask_counts: Ragged
+    # voxel, class, weight: a few of each class's voxels, each standing for `weight` of them.
+    mask_samples: Ragged
 
+    @classmethod
+    def joined(cls, pieces: Sequence[tuple[Integers, "VoxelIndex"]]) -> "VoxelIndex":
+        """From pieces that each cover the items at some positions."""
+        order = np.argsort(np.concatenate([items for items, _ in pieces]))
+        tables = zip(*(vars(piece).values() for _, piece in pieces), strict=True)
+        return cls(*(Ragged.joined(table).take(order) for table in tables))
 
-def shard_foreground(root: Path, part: Part, grid: Grid, number: int) -> Foreground:
-    """Count the voxels where any channel is brighter than the item's dark end."""
-    shard = part.layout.shards[number]
-    # A tenth of the way up the robust range: the usual rule for telling tissue from air.
-    ranges = np.array([channel.percentile([2, 98]) for channel in read_quantiles(root, part)])
-    levels = (ranges[:, 0] + 0.1 * (ranges[:, 1] - ranges[:, 0])).astype(np.float32)
-
-    # The patches' edges cut the shard into cells, so each voxel is counted once however patches overlap.
-    patches, spans, edges = [], [], []
-    for starts, side, run in zip(grid.starts(part.layout.extent), triple(grid.size), shard.slices(), strict=True):
-        touching = slice(*np.searchsorted(starts, [run.start - side + 1, run.stop]).tolist())
-        span = np.clip([starts[touching], starts[touching] + side], run.start, run.stop)
-        patches.append(touching)
-        spans.append(span)
-        edges.append(np.unique(span))
-    cells = np.zeros([len(axis) - 1 for axis in edges], np.int64)
-
-    for box in shard.split(part.layout.tile(_BOX_VALUES)):
-        values = np.empty((len(levels), *box.shape), np.float32)
-        # A reader for each box unmaps the pages behind it, which keeps resident memory flat.
-        VoxelReader(root).read(part, box.start, part.encoding.to_values(), values)
-        bright = np.logical_or.reduce(values > levels[:, None, None, None])
-        _add_to_cells(bright, *_cells_of(box, edges), edges[2] - box.start[2], cells)
-
-    for axis, (span, cuts) in enumerate(zip(spans, edges, strict=True)):
-        sums = np.insert(cells.cumsum(axis), 0, 0, axis)
-        first, stop = np.searchsorted(cuts, span)
-        cells = sums.take(stop, axis) - sums.take(first, axis)
-    return Foreground(tuple(patches), cells)
+    def take(self, items: Integers) -> "VoxelIndex":
+        return VoxelIndex(*(table.take(items) for table in vars(self).values()))
 
 
-def _cells_of(box: Box, edges: list[Counts]) -> tuple[Counts, Counts]:
-    """The cell of each plane and of each row."""
-    planes, rows = (
-        np.searchsorted(cuts, np.arange(run.start, run.stop), "right") - 1
-        for cuts, run in zip(edges[:2], box.slices(), strict=False)
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """What some boxes add to the index. Each array has a row for each entry, and the item's position first."""
+
+    # item, patch, class, voxels
+    counts: Integers
+    # item, z, y, x, class
+    samples: Integers
+    weights: NDArray[np.float32]
+
+    @classmethod
+    def joined(cls, tallies: Sequence["Tally"]) -> "Tally":
+        counts, samples, weights = map(np.concatenate, zip(*(vars(one).values() for one in tallies), strict=True))
+        return cls(_summed(counts), samples, weights)
+
+
+_NO_SAMPLES = np.empty((0, 5), np.int64), np.empty(0, np.float32)
+
+
+def _summed(counts: Integers) -> Integers:
+    """In order, with one row for each item, patch and class."""
+    counts = counts[np.lexsort(counts.T[2::-1])]
+    firsts = np.flatnonzero(np.diff(counts[:, :3], axis=0, prepend=-1).any(axis=1))
+    return np.column_stack([counts[firsts, :3], np.add.reduceat(counts[:, 3], firsts)]) if len(counts) else counts
+
+
+def indexed_parts(images: Places, masks: Places | None) -> Iterator[tuple[Part, Integers, Integers]]:
+    """As `Places.by_part`, for what the index is made from: an item's mask, or else its image."""
+    if masks:
+        yield from masks.by_part()
+        images = replace(images, part=np.where(masks.found, NOWHERE, images.part))
+    yield from images.by_part()
+
+
+def tally_shard(part: Part, rows: Integers, grid: Grid, tick: Callable[[int], None], number: int) -> Tally:
+    """Count a mask's classes. Without a mask, class 1 is the voxels where any channel is above its threshold."""
+    done, tallies, reader, mapped = [], [], VoxelReader(), 0
+    for item, row in enumerate(rows.tolist()):
+        extent = part.extent(row)
+        for box in _boxes(part, extent, number):
+            tallies.append(_tally_box(reader, part, item, row, extent, box, grid))
+            mapped += box.voxels * part.storage.channels
+            if mapped >= _MAPPED_VALUES:
+                tick(mapped // part.storage.channels)
+                reader.unmap()
+                done.append(Tally.joined(tallies))
+                tallies, mapped = [], 0
+    tick(mapped // part.storage.channels)
+    return Tally.joined(done + tallies)
+
+
+def _boxes(part: Part, extent: Triple, number: int) -> Sequence[Box]:
+    if isinstance(part, Image):
+        return list(part.layout.shards[number].split(part.layout.tile(_BOX_VALUES)))
+    storage, whole = part.storage, Box((0, 0, 0), extent)
+    if whole.voxels * storage.channels <= _BOX_VALUES:
+        return [whole]
+    depth, rows, _ = storage.chunk
+    return list(
+        whole.split((depth, rows * max(_BOX_VALUES // (storage.channels * depth * rows * extent[2]), 1), extent[2]))
     )
-    return planes, rows
 
 
-@kernel
-def _add_to_cells(bright: NDArray[np.bool_], z_cells: Counts, y_cells: Counts, x_edges: Counts, cells: Counts) -> None:
-    for z in range(len(z_cells)):
-        for y in range(len(y_cells)):
-            row = bright[z, y]
-            for cell in range(len(x_edges) - 1):
-                count = 0
-                for x in range(x_edges[cell], x_edges[cell + 1]):
-                    count += row[np.uint64(x)]
-                cells[z_cells[z], y_cells[y], cell] += count
+def _tally_box(reader: VoxelReader, part: Part, item: int, row: int, extent: Triple, box: Box, grid: Grid) -> Tally:
+    samples, weights = _NO_SAMPLES
+    if part.storage.is_mask:
+        ids = reader.class_ids(part, row, box)
+        quota = box.voxels // max(_VOXELS_A_SAMPLE, math.prod(extent) // _SAMPLES_A_MASK)
+        positions, classes, weights = sample_voxels(ids, max(quota, _LEAST_SAMPLES_A_BOX))
+        samples = np.empty((len(positions), 5), np.int64)
+        samples[:, 0], samples[:, 4] = item, classes
+        samples[:, 1:4] = np.transpose(np.unravel_index(positions, box.shape)) + box.start
+    else:
+        thresholds = part.column("threshold")[row].astype(np.float32)
+        ids = np.logical_or.reduce(reader.values(part, row, box) > thresholds[:, None, None, None]).astype(np.int32)
+    starts, first, steps = _touching(grid, extent, box)
+    found = count_in_patches(ids, starts, triple(grid.size))
+    found[:, 2] = first + found[:, :3] @ steps
+    found[:, 1] = item
+    return Tally(found[:, 1:], samples, weights)
 
 
-def measure_index(root: Path, part: Part, grid: Grid, points: Points | None, classes: int) -> ItemIndex:
-    shards = [shard_foreground(root, part, grid, number) for number in range(len(part.shards))]
-    return ItemIndex(foreground_shares(part, grid, shards), point_counts(part, grid, points, classes))
+@lru_cache(maxsize=256)
+def _touching(grid: Grid, extent: Triple, box: Box) -> tuple[tuple[Integers, Integers, Integers], int, Integers]:
+    """Where the patches that touch a box start in it, the number of the first, and how numbers step along each axis."""
+    every, starts, firsts = grid.starts(extent), [], []
+    for axis, side, run in zip(every, triple(grid.size), box.slices(), strict=True):
+        first, stop = np.searchsorted(axis, [run.start - side + 1, run.stop])
+        starts.append(axis[first:stop] - run.start)
+        firsts.append(first)
+    steps = np.array([len(every[1]) * len(every[2]), len(every[2]), 1])
+    return (starts[0], starts[1], starts[2]), int(steps @ firsts), steps
 
 
-def foreground_shares(part: Part, grid: Grid, shards: list[Foreground]) -> NDArray[np.float32]:
-    voxels = np.zeros([len(starts) for starts in grid.starts(part.layout.extent)], np.int64)
-    for shard in shards:
-        voxels[shard.patches] += shard.voxels
-    return (voxels.ravel() / np.prod(grid.size, dtype=np.float64)).astype(np.float32)
+def index_of(part: Part, rows: Integers, grid: Grid, shards: Sequence[Tally]) -> VoxelIndex:
+    tally, ndim = Tally.joined(shards), part.storage.ndim
+    lengths = grid.counts(part.column("shape")[rows]).prod(axis=1)
+    items, patches, _, voxels = tally.counts.T
+    filled = np.bincount((lengths.cumsum() - lengths)[items] + patches, voxels, lengths.sum())
+    samples: Columns = {
+        "voxel": tally.samples[:, 4 - ndim : 4].astype(np.int32),
+        "class": tally.samples[:, 4].astype(np.uint16),
+        "weight": tally.weights,
+    }
+    return VoxelIndex(
+        Ragged.of(lengths, foreground=(filled / math.prod(grid.size)).astype(np.float32)),
+        _counts_table(tally.counts if part.storage.is_mask else tally.counts[:0], len(rows)),
+        Ragged.of(np.bincount(tally.samples[:, 0], minlength=len(rows)), **samples),
+    )
 
 
-def point_counts(part: Part, grid: Grid, points: Points | None, classes: int) -> NDArray[np.int32]:
+def _counts_table(counts: Integers, items: int) -> Ragged:
+    columns: Columns = {
+        "patch": counts[:, 1].astype(np.int32),
+        "class": counts[:, 2].astype(np.uint16),
+        "count": counts[:, 3],
+    }
+    return Ragged.of(np.bincount(counts[:, 0], minlength=items), **columns)
+
+
+def point_counts(points: Ragged, shapes: Integers, grid: Grid) -> Ragged:
     """For each patch and class, the points whose nearest voxel lies in the patch."""
-    ndim = part.geometry.ndim
-    starts = grid.starts(part.layout.extent)[-ndim:]
-    # Each point lies in a block of patches: mark that block's corners, and running sums fill it in.
-    marks = np.zeros([*(len(axis) + 1 for axis in starts), classes], np.int32)
-    if points is not None:
-        within = inside(points.coords, part.geometry.shape)
-        bounds = [
-            np.searchsorted(axis, [voxels - side, voxels], "right")
-            for axis, voxels, side in zip(starts, nearest_voxels(points.coords[within]).T, grid.size, strict=True)
-        ]
-        for corner in np.ndindex((2,) * ndim):
-            position = [bound[end] for bound, end in zip(bounds, corner, strict=True)]
-            np.add.at(marks, (*position, points.classes[within]), (-1) ** sum(corner))
-    for axis in range(ndim):
-        marks.cumsum(axis, out=marks)
-    return marks[(slice(-1),) * ndim].reshape(np.prod([len(axis) for axis in starts]), classes)
+    coords, items = points.columns["coords"], points.owners
+    within = inside(coords, shapes[items])
+    items, voxels, classes = items[within], nearest_voxels(coords[within]), points.columns["classes"][within]
+    lasts, counts = grid.last_origins(shapes[items]), grid.counts(shapes[items])
+    # Along each axis, a point lies in a run of patches. The last one starts early, at the item's edge.
+    firsts = np.minimum(np.maximum((voxels - grid.size) // grid.stride + 1, 0), counts - 1)
+    stops = np.where(voxels >= lasts, counts, voxels // grid.stride + 1)
+    which, patches = np.arange(len(items)), np.zeros(len(items), np.int64)
+    for axis in range(len(grid.size)):
+        runs = (stops - firsts)[which, axis]
+        which, patches = np.repeat(which, runs), np.repeat(patches, runs)
+        along = np.arange(len(which)) - np.repeat(runs.cumsum() - runs, runs)
+        patches = patches * counts[which, axis] + firsts[which, axis] + along
+    return _counts_table(
+        _summed(np.column_stack([items[which], patches, classes[which], np.ones_like(which)])), len(shapes)
+    )

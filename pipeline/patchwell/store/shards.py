@@ -1,9 +1,8 @@
-"""One shard file: uncompressed chunks, then zarr's index of them and its CRC-32C."""
+"""One shard file: chunks, then zarr's index of them and its CRC-32C."""
 
-import math
 import mmap
 import os
-from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
-from patchwell.geometry import Box, ceil_div, round_up
-from patchwell.store.arrays import BYTES_CODEC
 from patchwell.store.files import reading, writing
-from patchwell.store.layout import Layout
+from patchwell.store.storage import ZSTD_LEVEL, Storage
 
-_ABSENT = 2**64 - 1
+ABSENT = 2**64 - 1
 _CRC_BYTES = 4
+
+# An offset and a length for each chunk, along the last axis.
+Entries = NDArray[np.uint64]
 
 
 @dataclass(frozen=True)
@@ -29,52 +29,48 @@ class ShardRecord:
     xxh3: str
 
 
-def sharding_codec(chunk: list[int]) -> dict[str, Any]:
-    configuration = {
-        "chunk_shape": chunk,
-        "codecs": [BYTES_CODEC],
-        "index_codecs": [BYTES_CODEC, {"name": "crc32c"}],
-        "index_location": "end",
-    }
-    return {"name": "sharding_indexed", "configuration": configuration}
+class ShardWriter:
+    """Writes chunks as they come. The caller closes it, finished or not."""
 
+    def __init__(self, path: Path, storage: Storage) -> None:
+        self._path, self._storage = path, storage
+        self._digest, self.length = xxhash.xxh3_64(), 0
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("wb", buffering=2**20)
 
-def write_shard(path: Path, layout: Layout, box: Box, tiles: Iterable[tuple[Box, NDArray[Any]]]) -> ShardRecord:
-    """Write the shard for `box` from (c, z, y, x) tiles that start on chunk borders, as they come."""
-    index = np.full(layout.index_shape, _ABSENT, "<u8")
-    digest = xxhash.xxh3_64()
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            for tile, values in tiles:
-                chunks = _chunked(values, layout)
-                cells = [
-                    slice(run.start // side, ceil_div(run.stop, side))
-                    for run, side in zip(tile.slices(within=box), layout.chunk, strict=True)
-                ]
-                entries = index[(slice(None), *cells)]
-                chunk_bytes = math.prod(layout.chunk) * chunks.itemsize
-                offsets = np.arange(file.tell(), file.tell() + chunks.nbytes, chunk_bytes)
-                entries[..., 0], entries[..., 1] = offsets.reshape(entries.shape[:-1]), chunk_bytes
-                digest.update(chunks.data)
-                file.write(chunks.data)
-            ending = index.tobytes() + _crc(index.tobytes())
-            digest.update(ending)
-            file.write(ending)
-            file.flush()
-            os.fsync(file.fileno())
-            return ShardRecord(file.tell(), digest.hexdigest())
+    def close(self) -> None:
+        with suppress(OSError):  # Only an unfinished shard has anything left to write.
+            self._file.close()
 
+    def add_bytes(self, data: bytes | memoryview) -> None:
+        self._digest.update(data)
+        with writing(self._path):
+            self.length += self._file.write(data)
 
-def _chunked(values: NDArray[Any], layout: Layout) -> NDArray[Any]:
-    """Reorder a tile so that each chunk is contiguous."""
-    sides = list(zip(values.shape[1:], layout.chunk, strict=True))
-    if any(length % side for length, side in sides):
-        padded = np.zeros((len(values), *(round_up(length, side) for length, side in sides)), values.dtype)
-        padded[tuple(map(slice, values.shape))] = values
-        values = padded
-    split = values.reshape(len(values), *(n for length, side in sides for n in (ceil_div(length, side), side)))
-    return np.ascontiguousarray(split.transpose(0, 1, 3, 5, 2, 4, 6), values.dtype.newbyteorder("<"))
+    def add_chunks(self, chunks: NDArray[Any]) -> Entries:
+        entries = np.full((len(chunks), 2), ABSENT, "<u8")
+        kept = np.flatnonzero(chunks.any(axis=1)) if self._storage.is_mask else slice(None)
+        chunks, size = chunks[kept], self._storage.chunk_bytes
+        if self._storage.compression == "zstd":
+            from imagecodecs import zstd_encode
+
+            encoded = [zstd_encode(chunk, level=ZSTD_LEVEL) for chunk in chunks]
+            lengths = np.array(list(map(len, encoded)), np.int64)
+            entries[kept, 0], entries[kept, 1] = self.length + lengths.cumsum() - lengths, lengths
+            self.add_bytes(b"".join(encoded))
+        else:
+            entries[kept, 0], entries[kept, 1] = np.arange(self.length, self.length + chunks.nbytes, size), size
+            self.add_bytes(chunks.reshape(-1).data)
+        return entries
+
+    def finish(self, index: Entries | None) -> ShardRecord:
+        if index is not None:
+            self.add_bytes(index.tobytes() + _crc(index.tobytes()))
+        with writing(self._path):
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        return ShardRecord(self.length, self._digest.hexdigest())
 
 
 def _crc(data: bytes) -> bytes:
@@ -84,22 +80,43 @@ def _crc(data: bytes) -> bytes:
 class MappedShard:
     """A shard in memory through a read-only mapping, which ends with the last reference to it."""
 
-    def __init__(self, path: Path, length: int, layout: Layout, dtype: np.dtype[Any]) -> None:
-        self.path, self._length = path, length
+    def __init__(self, path: Path, length: int, storage: Storage, chunks: int) -> None:
+        """Picture files have no `chunks`, and so no index."""
+        self.path, self._length, self._storage = path, length, storage
         with reading(path), path.open("rb") as file:
             self._expect_length(os.fstat(file.fileno()).st_size)
             self._mapping = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ)
-            index_at = length - _CRC_BYTES - 8 * math.prod(layout.index_shape)
+            index_at = length - _CRC_BYTES - 16 * chunks if chunks else length
             index = self._mapping[index_at:-_CRC_BYTES]
-            if _crc(index) != self._mapping[-_CRC_BYTES:]:
+            if chunks and _crc(index) != self._mapping[-_CRC_BYTES:]:
                 raise ValueError("the checksum of its index doesn't match")
-            self.index = np.frombuffer(index, "<u8").reshape(layout.index_shape)
-            bits = np.uint16 if dtype == np.float16 else dtype  # As `gather` takes them.
-            self.values = np.frombuffer(self._mapping, bits, index_at // dtype.itemsize)
+            self.index = np.frombuffer(index, "<u8").reshape(chunks, 2)
+            bits = np.uint16 if storage.dtype == np.float16 else storage.dtype  # As `gather` takes them.
+            self.values = np.frombuffer(self._mapping, bits, index_at // storage.dtype.itemsize)
 
     def check_length(self) -> None:
         """Touching a page of a file that has since shrunk would kill the process."""
         self._expect_length(self._mapping.size())
+
+    def bytes_at(self, start: int, stop: int) -> bytes:
+        return self._mapping[start:stop]
+
+    def chunks(self, entries: Entries) -> NDArray[Any]:
+        """A copy of these chunks, decompressed, one in each row."""
+        storage = self._storage
+        chunks = np.zeros((entries.size // 2, storage.chunk_bytes), np.uint8)
+        with reading(self.path):
+            for chunk, (offset, length) in zip(chunks, entries.reshape(-1, 2).tolist(), strict=True):
+                if offset == length == ABSENT and storage.is_mask:
+                    continue
+                if offset + length > self._length:
+                    raise ValueError("its index doesn't lead to a whole chunk")
+                data = self.bytes_at(offset, offset + length)
+                if storage.compression == "zstd":
+                    _decompress(data, chunk)
+                else:
+                    chunk[:] = np.frombuffer(data, np.uint8)
+        return chunks.view(self.values.dtype)
 
     def _expect_length(self, length: int) -> None:
         if length != self._length:
@@ -107,3 +124,14 @@ class MappedShard:
                 f"{self.path}: it has {length:,} bytes, not the {self._length:,} that were written; "
                 "copy the dataset again, or run `patchwell prepare` to rebuild the item"
             )
+
+
+def _decompress(data: bytes, chunk: NDArray[np.uint8]) -> None:
+    from imagecodecs import ZstdError, zstd_decode
+
+    try:
+        length = len(zstd_decode(data, out=chunk.data))
+    except ZstdError as error:
+        raise ValueError(str(error)) from error
+    if length != len(chunk):
+        raise ValueError("a chunk is shorter than it should be")

@@ -1,15 +1,13 @@
-"""Versions: the tables that say which parts make up the dataset, and all that is known about them."""
+"""Reading a version: the tables that say which parts make up the dataset, and all that is known about them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
@@ -19,26 +17,29 @@ from patchwell.points import Points
 from patchwell.quantiles import Quantiles
 from patchwell.stats import Moments, Stats
 from patchwell.store import files
-from patchwell.store.arrays import as_bytes, pack_text, read_array, unpack_text, write_array
-from patchwell.store.parts import Part, read_quantiles
-from patchwell.store.patch_index import ItemIndex
-from patchwell.store.root import VERSIONS, current_version, set_current_version
+from patchwell.store.arrays import read_array, unpack_text
+from patchwell.store.distribution import quantiles_of
+from patchwell.store.parts import Part
+from patchwell.store.patch_index import VoxelIndex
+from patchwell.store.places import NOWHERE, Places, masks_in, read_part
+from patchwell.store.ragged import Integers, Ragged
+from patchwell.store.root import VERSIONS, current_version
 
 _NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
-# They are stored for the next run, but alone they make no new version.
-_MACHINE_OPTIONS = ("memory", "workers")
+ROLES = ("image", "mask", "paired")
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One item of a version that is about to be written."""
+class Folding:
+    """How the folds were made."""
 
-    id: str
-    # The file's path below SOURCE.
-    file: str
-    part: Part
-    points: Points | None
-    index: ItemIndex
+    numbers: list[int]
+    # The number asked for, or None where a table's column gave them.
+    folds: int | None
+    group_by: str | None
+    seed: int
+    # Of the digests that stand for groups.
+    salt: str
 
 
 class Version:
@@ -54,140 +55,128 @@ class Version:
             raise DatasetError(f"{root}: it has no version {name!r}; the current one is {current}")
         attributes = files.read_record(self._folder)
         with files.reading(self._folder):
+            self.size: int = attributes["items"]
+            self.channels: int = attributes["channels"]
+            self.calibrated: bool = attributes["calibrated"]
+            self.tables: list[str] = attributes["tables"]
             self.source: str = attributes["source"]
             self.options: dict[str, Any] = attributes["options"]
+            self.layout: str | None = attributes["layout"]
             self.classes: tuple[str, ...] = tuple(attributes["classes"])
+            self.label_classes: tuple[str, ...] = tuple(attributes["label_classes"])
+            self.radii: dict[str, str] = attributes["radii"]
+            self.folding = Folding(**{field.name: attributes["folding"][field.name] for field in fields(Folding)})
             self.grid = Grid(tuple(attributes["patch"]), tuple(attributes["stride"]))
             self.digest: str = attributes["digest"]
-        self._columns: dict[str, NDArray[Any]] = {}
+        # The caches don't refer to self, so that dropping a version frees it at once.
+        self.column = cache(partial(_read_column, self._folder))
+        self._part = cache(partial(read_part, root))
 
     def __reduce__(self) -> tuple[type["Version"], tuple[Path, str]]:
         return Version, (self.root, self.name)
 
-    def _column(self, name: str) -> NDArray[Any]:
-        if name not in self._columns:
-            self._columns[name] = read_array(self._folder / name)
-        return self._columns[name]
-
-    def _span(self, table: str, row: int) -> slice:
-        return slice(*self._column(f"{table}/start")[row : row + 2])
-
     @lazy_property
     def ids(self) -> tuple[str, ...]:
-        return unpack_text(self._column("items/id"))
+        return unpack_text(self.column("items/id"))
 
     @lazy_property
     def files(self) -> tuple[str, ...]:
-        return unpack_text(self._column("items/file"))
+        return unpack_text(self.column("items/file"))
+
+    @property
+    def shapes(self) -> Integers:
+        return self.column("items/shape")
+
+    @property
+    def folds(self) -> NDArray[np.int16]:
+        return self.column("items/fold")
+
+    @property
+    def groups(self) -> NDArray[np.uint64]:
+        return self.column("items/group")
+
+    @property
+    def labels(self) -> NDArray[np.float64] | None:
+        """NaN for an item that has none."""
+        return self.column("labels/value") if "labels" in self.tables else None
+
+    def keys(self, role: str) -> Integers:
+        return self.column(f"{role}/key") if role in self.tables else np.zeros(self.size, np.int64)
 
     @lazy_property
-    def parts(self) -> tuple[str, ...]:
-        return unpack_text(self._column("items/part"))
+    def images(self) -> Places:
+        return self.places("image")
 
-    @property
-    def shapes(self) -> NDArray[np.int64]:
-        return self._column("items/shape")
+    @lazy_property
+    def masks(self) -> Places:
+        return self.places("mask")
 
-    @property
-    def channels(self) -> int:
-        return int(self._column("stats/mean").shape[1])
+    @lazy_property
+    def paired(self) -> Places:
+        return self.places("paired")
 
-    @property
-    def labelled(self) -> NDArray[np.bool_]:
-        return self._column("points/labelled").view(np.bool_)
+    def places(self, role: str) -> Places:
+        load = partial(_mask, self._part) if role == "mask" else self._part
+        if role not in self.tables:
+            return Places((), np.full(self.size, NOWHERE, np.int32), np.zeros(self.size, np.int32), load)
+        names = unpack_text(self.column(f"{role}/parts"))
+        return Places(names, self.column(f"{role}/part"), self.column(f"{role}/row"), load)
 
-    def stats(self, rows: NDArray[np.int64]) -> Stats:
+    def stats(self, rows: Integers) -> Stats:
         """The statistics of these items together."""
-        moments = Moments(*(self._column(f"stats/{field.name}")[rows] for field in fields(Moments)))
-        return Stats(**vars(moments.pooled()), _load_quantiles=partial(self._quantiles, rows))
+        moments = Moments(*(self.column(f"stats/{field.name}")[rows] for field in fields(Moments)))
+        return Stats(**vars(moments.pooled()), _load_quantiles=partial(_quantiles, self, rows))
 
-    def _quantiles(self, rows: NDArray[np.int64]) -> list[Quantiles]:
-        values, ranks = self._column("quantiles/value"), self._column("quantiles/rank")
-        merged = []
-        for channel in range(self.channels):
-            spans = [self._span("quantiles", row * self.channels + channel) for row in rows.tolist()]
-            merged.append(Quantiles.merged([Quantiles(values[span], ranks[span]) for span in spans]))
-        return merged
+    @property
+    def has_points(self) -> NDArray[np.bool_]:
+        """Which items have a pick list, even an empty one."""
+        return self.column("points/labelled").view(np.bool_) if "points" in self.tables else np.zeros(self.size, bool)
+
+    @property
+    def all_points(self) -> Ragged:
+        return Ragged.read(self.column, "points", "coords", "classes")
 
     def points(self, row: int) -> Points | None:
-        if not self.labelled[row]:
-            return None
-        span = self._span("points", row)
-        return Points(self._column("points/coords")[span], self._column("points/classes")[span])
+        return Points(*self.all_points[row]) if "points" in self.tables and self.has_points[row] else None
 
-    def index(self, row: int) -> ItemIndex:
-        span = self._span("index", row)
-        return ItemIndex(self._column("index/foreground")[span], self._column("index/counts")[span])
+    @property
+    def point_counts(self) -> Ragged:
+        return Ragged.read(self.column, "point_counts", "patch", "class", "count")
 
+    @property
+    def index(self) -> VoxelIndex:
+        return VoxelIndex(
+            Ragged.read(self.column, "index", "foreground"),
+            Ragged.read(self.column, "mask_counts", "patch", "class", "count"),
+            Ragged.read(self.column, "mask_samples", "voxel", "class", "weight"),
+        )
 
-def publish_version(
-    root: Path,
-    previous: Version | None,
-    source: str,
-    options: dict[str, Any],
-    classes: Sequence[str],
-    grid: Grid,
-    entries: Sequence[Entry],
-) -> Version:
-    """Write a version and make it current, unless it would equal `previous`."""
-    attributes = {"source": source, "options": options, "classes": classes, "patch": grid.size, "stride": grid.stride}
-    columns = _columns(root, entries, grid)
-    meaningful = {name: value for name, value in options.items() if name not in _MACHINE_OPTIONS}
-    digest = xxhash.xxh3_128(files.json_bytes({**attributes, "options": meaningful}))
-    for column in columns.values():
-        digest.update(as_bytes(column))
-    if previous and previous.digest == digest.hexdigest() and _is_readable(previous, columns):
-        return previous
+    @property
+    def mask_ids(self) -> dict[int, int]:
+        """The class id of each value in the masks' sources."""
+        if "mask_values" not in self.tables:
+            return {}
+        return dict(zip(self.column("mask_values/value").tolist(), self.column("mask_values/id").tolist(), strict=True))
 
-    now = datetime.now(UTC)
-    name = f"{now:%Y%m%dT%H%M%SZ}-{files.unique_suffix()}"
-    folder = root / VERSIONS / name
-    for table in {column.partition("/")[0] for column in columns}:
-        files.write_group(folder / table)
-    for path, column in columns.items():
-        write_array(folder / path, column)
-    history = {"created": now.isoformat(), "previous": previous and previous.name, "digest": digest.hexdigest()}
-    files.write_record(folder, attributes | history)
-    files.sync_tree(folder)
-    set_current_version(root, name)
-    return Version(root, name)
+    @property
+    def skipped(self) -> list[tuple[str, str]]:
+        """The file or item, and the cause."""
+        if "skipped" not in self.tables:
+            return []
+        return list(zip(*(unpack_text(self.column(f"skipped/{name}")) for name in ("name", "cause")), strict=True))
 
 
-def _is_readable(version: Version, columns: dict[str, NDArray[Any]]) -> bool:
-    try:
-        return all(version._column(name).shape == column.shape for name, column in columns.items())
-    except DatasetError:
-        return False
+def _read_column(folder: Path, name: str) -> NDArray[Any]:
+    return read_array(folder / name)
 
 
-def _columns(root: Path, entries: Sequence[Entry], grid: Grid) -> dict[str, NDArray[Any]]:
-    parts = [entry.part for entry in entries]
-    quantiles = [channel for part in parts for channel in read_quantiles(root, part)]
-    nothing = Points(np.empty((0, len(grid.size))), np.empty(0, np.int32))
-    points = [entry.points or nothing for entry in entries]
-    return {
-        "items/id": pack_text(entry.id for entry in entries),
-        "items/file": pack_text(entry.file for entry in entries),
-        "items/part": pack_text(part.name for part in parts),
-        "items/shape": np.array([part.geometry.shape for part in parts], np.int64),
-        **{
-            f"stats/{field.name}": np.stack([getattr(part.moments, field.name) for part in parts])
-            for field in fields(Moments)
-        },
-        **_ragged("quantiles", value=[one.values for one in quantiles], rank=[one.ranks for one in quantiles]),
-        "points/labelled": np.array([entry.points is not None for entry in entries], np.uint8),
-        **_ragged("points", coords=[one.coords for one in points], classes=[one.classes for one in points]),
-        **_ragged(
-            "index",
-            origin=[grid.origins(part.layout.extent).astype(np.int32) for part in parts],
-            foreground=[entry.index.foreground for entry in entries],
-            counts=[entry.index.counts for entry in entries],
-        ),
-    }
+def _quantiles(version: Version, rows: Integers) -> list[Quantiles]:
+    return quantiles_of(version.images.take(rows))
 
 
-def _ragged(table: str, **columns: list[NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """Join each column's pieces, with `start` to say where each piece begins."""
-    lengths = [len(piece) for piece in next(iter(columns.values()))]
-    joined = {f"{table}/{name}": np.concatenate(pieces) for name, pieces in columns.items()}
-    return {f"{table}/start": np.cumsum([0, *lengths], dtype=np.int64), **joined}
+def _mask(load: Callable[[str], Part], name: str) -> Part:
+    part = load(name)
+    mask = masks_in(part)
+    if mask is None:
+        raise DatasetError(f"{part.folder}: it is damaged (it has no mask)")
+    return mask

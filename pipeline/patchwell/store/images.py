@@ -1,0 +1,132 @@
+"""Parts that hold one item, and its mask, as an OME-Zarr image."""
+
+import math
+import os
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchwell.geometry import Box, Geometry, Triple, ceil_div, triple
+from patchwell.quantiles import Quantiles
+from patchwell.store import files
+from patchwell.store.arrays import chunk_key
+from patchwell.store.layout import Layout
+from patchwell.store.ome import LEVEL, MASK, stored_axes, write_image_metadata
+from patchwell.store.parts import Part, finish_part
+from patchwell.store.rows import Fields, MaskIds
+from patchwell.store.shards import ABSENT, Entries, MappedShard, ShardRecord, ShardWriter
+from patchwell.store.storage import Storage
+
+
+@dataclass(frozen=True)
+class ShardedArray:
+    """The voxels of an image or of its mask, and the folder that they lie in or go to."""
+
+    folder: Path
+    storage: Storage
+    layout: Layout
+
+    def shard_path(self, number: int) -> Path:
+        corner = zip(self.layout.shards[number].start, self.layout.shard, strict=True)
+        return self.folder / LEVEL / chunk_key(stored_axes(self.storage, 0, [at // side for at, side in corner]))
+
+    def write_shard(self, number: int, tiles: Iterable[tuple[Box, NDArray[Any]]]) -> ShardRecord:
+        """From (c, z, y, x) tiles that start on chunk borders, as they come."""
+        index = np.full(self.layout.index_shape, ABSENT, "<u8")
+        with closing(ShardWriter(self.shard_path(number), self.storage)) as writer:
+            for tile, values in tiles:
+                runs = zip(tile.slices(within=self.layout.shards[number]), self.layout.chunk, strict=True)
+                entries = index[:, *(slice(run.start // side, ceil_div(run.stop, side)) for run, side in runs)]
+                entries[...] = writer.add_chunks(self.storage.chunked(values)).reshape(entries.shape)
+            return writer.finish(index)
+
+
+@dataclass(frozen=True)
+class Written:
+    """An array whose shards are on disk, and what its record is to say."""
+
+    array: ShardedArray
+    shards: Sequence[ShardRecord]
+    fields: Fields
+    quantiles: Sequence[Quantiles] = ()
+
+    def as_record(self) -> dict[str, Any]:
+        storage, shard = self.array.storage, self.array.layout.shard
+        plain = {name: np.asarray(value).tolist() for name, value in self.fields.items()}
+        return plain | storage.as_record() | {"shard": shard[-storage.ndim :], "shards": list(map(asdict, self.shards))}
+
+
+class Image(Part):
+    def __init__(self, name: str, folder: Path, record: dict[str, Any]) -> None:
+        super().__init__(name, folder, record)
+        self._record = record
+        self.layout = Layout(triple(record["shape"]), record["channels"], self.storage.chunk, triple(record["shard"]))
+        if min(self.layout.shard) < 1 or len(self.layout.shards) != len(self.shards):
+            raise ValueError("its shapes don't agree")
+        self._array = ShardedArray(folder, self.storage, self.layout)
+        self.affine: list[list[float]] | None = record.get("affine")
+        self.mask = Image(name, folder / MASK, record["mask"]) if record.get("mask") else None
+
+    def _read_column(self, name: str) -> NDArray[Any]:
+        with files.reading(self.folder):
+            return np.array([self._record[name]])
+
+    def mask_ids(self, row: int) -> MaskIds:
+        return MaskIds(tuple(self._record["values"]), tuple(self._record["ids"]))
+
+    def map_shard(self, number: int) -> MappedShard:
+        chunks = math.prod(self.layout.index_shape[:-1])
+        return MappedShard(self._array.shard_path(number), self.shards[number].length, self.storage, chunks)
+
+    def extent(self, row: int) -> Triple:
+        return self.layout.extent
+
+    def shards_touching(self, row: int, origin: Triple, size: Triple) -> list[tuple[int, Box]]:
+        return [(number, self.layout.shards[number]) for number in self.layout.shards_touching(origin, size)]
+
+    def entries(self, shard: MappedShard, row: int) -> Entries:
+        return shard.index.reshape(self.layout.index_shape)
+
+    def check(self) -> None:
+        for number in range(len(self.shards)):
+            self.map_shard(number)
+        with files.reading(self.folder):
+            for folder in (self.folder, self.folder / LEVEL):
+                (folder / files.METADATA).stat()
+        if not self.storage.is_mask:
+            self.quantiles()
+        if self.mask:
+            self.mask.check()
+
+    def shared_with(self, folder: Path) -> Written:
+        """Give a new part these shards, by link where the file system has links, so that it can have another mask."""
+        array = ShardedArray(folder, self.storage, self.layout)
+        with files.writing(folder):
+            (folder / LEVEL).mkdir(parents=True)
+            for number in range(len(self.shards)):
+                _link_or_copy(self._array.shard_path(number), array.shard_path(number))
+        return Written(array, self.shards, self._record, self.quantiles())
+
+
+def _link_or_copy(old: Path, new: Path) -> None:
+    try:
+        os.link(old, new)
+    except OSError:
+        with old.open("rb") as source, new.open("wb") as target:
+            shutil.copyfileobj(source, target)
+            target.flush()
+            os.fsync(target.fileno())
+
+
+def finish_image(item_id: str, geometry: Geometry, image: Written, mask: Written | None) -> None:
+    for written in filter(None, [image, mask]):
+        array = written.array
+        write_image_metadata(array.folder, item_id, geometry.spacing, array.layout, array.storage)
+    record = image.as_record() | {"kind": "image", "mask": mask and mask.as_record()}
+    finish_part(image.array.folder, record, image.quantiles)

@@ -1,0 +1,165 @@
+"""Parts that hold many small items in one shard, so that the number of files follows bytes and not items."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchwell.geometry import Box, Triple, ceil_div, round_up, triple
+from patchwell.quantiles import Quantiles
+from patchwell.store import files
+from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_array, write_array
+from patchwell.store.ome import LEVEL, stored_axes
+from patchwell.store.parts import RECORD, Part, finish_part, new_part
+from patchwell.store.ragged import Ragged
+from patchwell.store.rows import Fields, MaskIds
+from patchwell.store.shards import Entries, MappedShard, ShardWriter
+from patchwell.store.storage import Storage
+
+# In place of the key in a pack's name, as it has one for each row.
+PACK_KEY = 0
+PACK_BYTES = 2**28
+PACK_ROWS = 2**15
+_MAPPING = "mapping"
+
+
+class Pack(Part):
+    """Each item's chunks follow the last item's, in the order of channel, z, y and x."""
+
+    def __init__(self, name: str, folder: Path, record: dict[str, Any]) -> None:
+        super().__init__(name, folder, record)
+        self.field_names: list[str] = record["fields"]
+        self.has_quantiles: bool = record["has_quantiles"]
+        self._shard_path = folder / LEVEL / chunk_key([0] * record["axes"])
+
+    def _read_column(self, name: str) -> NDArray[Any]:
+        return read_array(self.folder / RECORD / name)
+
+    def mask_ids(self, row: int) -> MaskIds:
+        return MaskIds(*(tuple(one.tolist()) for one in Ragged.read(self.column, _MAPPING, "value", "id")[row]))
+
+    def span(self, row: int) -> tuple[int, int]:
+        """The first and the next item's first chunk, or byte of a picture file."""
+        first, stop = self.column("start")[row : row + 2].tolist()
+        return first, stop
+
+    @property
+    def nominal_bytes(self) -> NDArray[np.int64]:
+        """What each item takes before any zstd."""
+        unit = 1 if self.storage.compression == "source" else self.storage.chunk_bytes
+        return np.diff(self.column("start")) * unit
+
+    def map_shard(self, number: int) -> MappedShard:
+        chunks = 0 if self.storage.compression == "source" else int(self.column("start")[-1])
+        return MappedShard(self._shard_path, self.shards[0].length, self.storage, chunks)
+
+    def shards_touching(self, row: int, origin: Triple, size: Triple) -> list[tuple[int, Box]]:
+        return [(0, Box((0, 0, 0), self.extent(row)))]
+
+    def entries(self, shard: MappedShard, row: int) -> Entries:
+        cells = map(ceil_div, self.extent(row), self.storage.chunk)
+        return shard.index[slice(*self.span(row))].reshape(self.storage.channels, *cells, 2)
+
+    def check(self) -> None:
+        self.map_shard(0)
+        for name in self.field_names:
+            self._read_column(name)
+        with files.reading(self.folder):
+            for folder in (self.folder, self.folder / LEVEL):
+                (folder / files.METADATA).stat()
+        if self.storage.is_mask:
+            self.mask_ids(0)
+        if self.has_quantiles:
+            self.quantiles()
+
+
+class PackWriter:
+    """Takes up to `capacity` items, one at a time. The caller closes it, finished or not."""
+
+    def __init__(self, root: Path, storage: Storage, capacity: int, shape: tuple[int, ...] | None) -> None:
+        """With the `shape` that all items have, the array is a plain stack. Else it is a list of chunks."""
+        self.folder, self.storage = new_part(root, "pack", PACK_KEY), storage
+        self._capacity, self._shape = capacity, shape
+        self._axes = len(self._array_shapes(0, 0)[0])
+        self._shard = ShardWriter(self.folder / LEVEL / chunk_key([0] * self._axes), storage)
+        self._columns: dict[str, NDArray[Any]] = {}
+        self._entries, self._starts = bytearray(), [0]
+        self._mask_ids: list[MaskIds] = []
+
+    def close(self) -> None:
+        self._shard.close()
+
+    def add(self, fields: Fields, content: NDArray[Any] | bytes, mask_ids: MaskIds | None = None) -> None:
+        """`content` is the item's chunks, or its picture file."""
+        row = len(self._starts) - 1
+        for name, value in fields.items():
+            if not row:
+                self._columns[name] = np.empty((self._capacity, *np.shape(value)), np.asarray(value).dtype)
+            self._columns[name][row] = value
+        if isinstance(content, bytes):
+            self._shard.add_bytes(content)
+        else:
+            self._entries += self._shard.add_chunks(content).data
+        self._starts.append(self._starts[-1] + len(content))
+        self._mask_ids += [mask_ids] if mask_ids else []
+
+    def copy(self, pack: Pack, shard: MappedShard, row: int) -> None:
+        """Add an item of another pack that is stored alike."""
+        is_file = self.storage.compression == "source"
+        content = shard.bytes_at(*pack.span(row)) if is_file else shard.chunks(pack.entries(shard, row))
+        fields = {name: pack.column(name)[row] for name in pack.field_names}
+        self.add(fields, content, pack.mask_ids(row) if self.storage.is_mask else None)
+
+    def finish(self, quantiles: Sequence[Quantiles] = ()) -> str:
+        """Returns the pack's name."""
+        storage, rows, is_file = self.storage, len(self._starts) - 1, self.storage.compression == "source"
+        shard = self._shard.finish(None if is_file else np.frombuffer(self._entries, "<u8"))
+        shape, shard_shape, chunk, names = self._array_shapes(rows, self._starts[-1])
+        dtype, codec = (np.dtype(np.uint8), BYTES_CODEC) if is_file else (storage.dtype, storage.codec(chunk))
+        metadata = array_metadata(shape, dtype, shard_shape, codec, dimension_names=names)
+        files.write_file(self.folder / LEVEL / files.METADATA, metadata)
+        files.write_group(self.folder)
+
+        columns = {name: column[:rows] for name, column in self._columns.items()} | {"start": np.array(self._starts)}
+        if storage.is_mask:
+            files.write_group(self.folder / RECORD / _MAPPING)
+            values = np.array([value for one in self._mask_ids for value in one.values], np.int64)
+            ids = np.array([number for one in self._mask_ids for number in one.ids], np.uint16)
+            columns |= Ragged.of([len(one.ids) for one in self._mask_ids], value=values, id=ids).as_table(_MAPPING)
+        for name, column in columns.items():
+            write_array(self.folder / RECORD / name, column)
+        record = {"kind": "pack", **storage.as_record(), "axes": self._axes, "shards": [asdict(shard)]}
+        finish_part(self.folder, record | {"fields": list(self._columns), "has_quantiles": bool(quantiles)}, quantiles)
+        return self.folder.name
+
+    def _array_shapes(self, rows: int, length: int) -> tuple[list[int], list[int], list[int], list[str]]:
+        """The shapes of the array, its one shard and its chunks, and the names of its axes."""
+        storage = self.storage
+        if storage.compression == "source":
+            return [length], [length], [length], ["byte"]
+        if self._shape is None:
+            chunk = list(storage.chunk[-storage.ndim :])
+            return [length, *chunk], [length, *chunk], [1, *chunk], ["chunk", *"zyx"[-storage.ndim :]]
+        padded = list(map(round_up, triple(self._shape), storage.chunk))
+        return (
+            [rows, *stored_axes(storage, storage.channels, self._shape)],
+            [rows, *stored_axes(storage, storage.channels, padded)],
+            [1, *stored_axes(storage, 1, storage.chunk)],
+            ["item", *stored_axes(storage, "c", "zyx")],
+        )
+
+
+def common_shape(shapes: NDArray[np.int64]) -> tuple[int, ...] | None:
+    return tuple(shapes[0].tolist()) if (shapes == shapes[0]).all() else None
+
+
+def ragged_chunk(shapes: NDArray[np.int64]) -> Triple:
+    """The largest square or cube that pads items of these shapes by a tenth at most."""
+    ndim, voxels = shapes.shape[1], shapes.prod(axis=1).sum()
+    sides = (64, 32, 16) if ndim == 2 else (16, 8)
+    fitting = (side for side in sides if (-(-shapes // side)).prod(axis=1).sum() * math.pow(side, ndim) <= 1.1 * voxels)
+    return triple([next(fitting, sides[-1])] * ndim)
