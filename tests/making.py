@@ -1,5 +1,6 @@
 """Inputs written by each format's own library, and stores read back without Patchwell."""
 
+import io
 import subprocess
 import sys
 import warnings
@@ -8,6 +9,7 @@ from pathlib import Path
 import mrcfile
 import numpy as np
 import zarr
+from PIL import Image, ImageOps
 
 import patchwell as pw
 
@@ -44,6 +46,18 @@ def write_ome_zarr(path, array, axes="zyx", scale=None, unit="angstrom", zarr_fo
     return path
 
 
+def write_picture(path, array, **more):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(array).save(path, **more)
+    return path
+
+
+def write_npy(path, array):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.save(path, array)
+    return path
+
+
 def prepare_array(folder, array, axes="zyx", **options):
     return pw.prepare(write_zarr(folder / "array.zarr", array, axes), folder / "out.zarr", **options)
 
@@ -52,9 +66,25 @@ def noise(rng, shape=(20, 30, 40)):
     return rng.standard_normal(shape, np.float32)
 
 
+def from_part(group, row, channels, shape):
+    """An item's stored (C, *shape) values, from any kind of part."""
+    array = group["0"]
+    if row is None or array.metadata.dimension_names[0] == "item":
+        return array[... if row is None else row].reshape(channels, *shape)
+    pieces = array[slice(*group["record/start"][row : row + 2])]
+    if array.metadata.dimension_names[0] == "byte":
+        picture = ImageOps.exif_transpose(Image.open(io.BytesIO(pieces.tobytes())))
+        return np.moveaxis(np.atleast_3d(picture.convert("RGB") if channels == 3 else picture), -1, 0)
+    cells = [-(-length // side) for length, side in zip(shape, pieces.shape[1:], strict=True)]
+    blocks = np.empty(len(pieces), object)
+    blocks[:] = [piece[None] for piece in pieces]
+    return np.block(blocks.reshape(channels, *cells).tolist())[:, *map(slice, shape)]
+
+
 def through_zarr(item):
     """The item's (C, *shape) values in float64, by the format's plain recipe."""
-    stored = zarr.open_group(item.zarr_path, mode="r")["0"][...].reshape(item.channels, *item.shape)
+    group = zarr.open_group(item.zarr_path, mode="r")
+    stored = from_part(group, item.zarr_row, item.channels, item.shape)
     per_channel = (-1,) + (1,) * len(item.shape)
     return stored.astype(np.float64) * item.scale.reshape(per_channel) + item.offset.reshape(per_channel)
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from patchwell.errors import OptionError, PatchwellError
+from patchwell.options import Options
 from patchwell.paths import absolute_path
-from patchwell_flows.display import closing_summary, description, printable
+from patchwell.recipes import Recipe, read_recipe
+from patchwell_flows.display import ITEMS_LISTED, closing_summary, description, forecast, printable
 from patchwell_flows.flags import options_from, with_option_flags
 
 app = typer.Typer(
@@ -28,8 +31,14 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 @app.command()
 @with_option_flags
 def prepare(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A file, a folder or a quoted glob.")],
-    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="The dataset to make or update.")],
+    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help="A file, a folder or a quoted glob.")] = None,
+    output: Annotated[str | None, typer.Argument(metavar="[OUTPUT]", help="The dataset to make or update.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="RECIPE", help="A TOML or YAML file of options. Flags beat it.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what was found, how it was read and its size. Writes nothing.")
+    ] = False,
     as_json: AsJson = False,
     prefect: Annotated[
         bool, typer.Option("--prefect", help="Run as a Prefect flow even with no API configured.")
@@ -37,9 +46,19 @@ def prepare(
     **flags: Any,
 ) -> None:
     """Convert SOURCE into the dataset OUTPUT. A rerun converts only what has changed."""
-    options = options_from(flags)
-    from patchwell_flows.running import run_prepare
+    recipe = read_recipe(config) if config else Recipe(Options())
+    options = options_from(flags, recipe.options)
+    if source is not None and output is None:
+        raise OptionError("give both SOURCE and OUTPUT, or neither and a recipe that has them")
+    source, output = recipe.source if source is None else source, recipe.output if output is None else output
+    if source is None or output is None:
+        raise OptionError("give SOURCE and OUTPUT, or --config with a recipe that has `source` and `output`")
+    from patchwell_flows.running import run_prepare, run_preview
 
+    if dry_run:
+        found = run_preview(source, output, options)
+        typer.echo(json.dumps(found, indent=2) if as_json else forecast(found))
+        raise typer.Exit(1 if found["refusal"] else 0)
     report = run_prepare(source, output, options, prefect)
     typer.echo(json.dumps(report, indent=2) if as_json else closing_summary(report, output))
 
@@ -52,7 +71,7 @@ def info(
     from patchwell.store.versions import Version
     from patchwell.tools.summary import summarise
 
-    summary = asdict(summarise(Version(absolute_path(dataset).resolve())))
+    summary = asdict(summarise(Version(absolute_path(dataset).resolve()), None if as_json else ITEMS_LISTED))
     typer.echo(json.dumps(summary, indent=2) if as_json else description(summary))
 
 
@@ -66,10 +85,16 @@ def demo(
     run_demo(absolute_path(folder), typer.echo)
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)
+
+
 def main() -> None:
     """Exits with 0 when done, 1 for bad data or a failed run, and 2 for bad usage."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale can't show is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
+    logging.getLogger("patchwell").addHandler(_Notes())
     try:
         app(prog_name="patchwell")
     except (PatchwellError, OSError) as error:

@@ -29,8 +29,7 @@ def _flag(name: str) -> inspect.Parameter:
     )
 
 
-def options_from(flags: Mapping[str, Any]) -> Options:
-    """Only the flags that were given count as set. `none` resets a stored option to its default."""
-    given = {name: value for name, value in flags.items() if value not in (None, [])}
-    resets = {name: Options.model_fields[name].default for name, value in given.items() if value in ("none", ["none"])}
-    return parse_options(given | resets)
+def options_from(flags: Mapping[str, Any], recipe: Options) -> Options:
+    """Only the flags that were given count as set, and they beat the recipe. `none` resets an option to its default."""
+    given = parse_options({name: value for name, value in flags.items() if value not in (None, [])}, none_resets=True)
+    return parse_options(recipe.model_dump(exclude_unset=True) | given.model_dump(exclude_unset=True))

@@ -6,7 +6,10 @@ from typing import Any
 from patchwell.build.publish import Outcome
 from patchwell.tools.summary import summarise
 
+# `patchwell info --json` lists them all.
+MOST_ITEMS = 1000
+
 
 def report_of(outcome: Outcome) -> dict[str, Any]:
     run = {"converted": outcome.converted, "published": outcome.published, "notes": list(outcome.notes)}
-    return asdict(summarise(outcome.version)) | run
+    return asdict(summarise(outcome.version, MOST_ITEMS)) | run

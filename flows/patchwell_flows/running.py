@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 from rich import progress as bars
 from rich.console import Console
 
+from patchwell.build.plan import plan
 from patchwell.build.run import Stages
 from patchwell.build.workers import Progress
 from patchwell.errors import PatchwellError
 from patchwell.options import Options
-from patchwell_flows.report import report_of
+from patchwell.tools.preview import preview
+from patchwell_flows.report import MOST_ITEMS, report_of
 from patchwell_flows.server import configure_for_command, configured_api, start_temporary_server
 
 
@@ -31,6 +34,11 @@ def run_prepare(source: str, output: str, options: Options, as_flow: bool) -> di
             start_temporary_server()
         progress_listener.set(progress)
         return prepare_dataset(source, output, options)
+
+
+def run_preview(source: str, output: str, options: Options) -> dict[str, Any]:
+    with _progress_bar("Reading headers"):
+        return asdict(preview(plan(source, output, options), MOST_ITEMS))
 
 
 def _check_reachable() -> None:

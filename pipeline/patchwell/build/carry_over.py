@@ -1,57 +1,49 @@
 """What a run keeps of the previous version although its source is gone, so that a lost mount loses no data."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from patchwell.build.inputs import Inputs
+from patchwell.build.items import origin_of
 from patchwell.errors import DatasetError
-from patchwell.labels.matching import Labels
 from patchwell.options import Options
-from patchwell.sources.find import is_selected
-from patchwell.sources.source import Source
-from patchwell.store.parts import Part, intact_part
+from patchwell.sources.find import matches
 from patchwell.store.versions import Version
 from patchwell.wording import counted, some
 
 
-@dataclass(frozen=True)
-class CarriedOver:
-    parts: dict[str, Part] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)
-    # All the stored classes, and the kept items' points.
-    labels: Labels = field(default_factory=Labels)
-    notes: list[str] = field(default_factory=list)
-
-
-def carry_over(previous: Version | None, source: Path, sources: Mapping[str, Source], options: Options) -> CarriedOver:
+def carry_over(previous: Version | None, source: Path, inputs: Inputs, options: Options) -> tuple[list[str], list[str]]:
+    """The ids to keep as they are stored, and notes."""
     if previous is None:
-        return CarriedOver()
-    present = {one.file.relative for one in sources.values()}
-    fingerprints = {one.fingerprint for one in sources.values()}
-    parts, files, points, dropped = {}, {}, {}, []
-    for row, (item, file, name) in enumerate(zip(previous.ids, previous.files, previous.parts, strict=True)):
-        if item in sources:
-            continue
-        if options.remove_missing or file in present or not is_selected(file, options.include, options.exclude):
+        return [], []
+    images, faulty = inputs.sources["image"], {fault.name for fault in inputs.faults}
+    absent = [(row, item) for row, item in enumerate(previous.ids) if item not in images]
+    opened = {one.file.relative for one in images.values()} if absent else set()
+    fingerprints = {origin_of(one, 0).fingerprint for one in images.values()} if absent else set()
+    unreadable, missing, dropped = [], [], []
+    for row, item in absent:
+        file = previous.files[row]
+        if not inputs.selection.takes(file) or matches(item, options.exclude) or file in inputs.passed_over:
             dropped.append(item)
-            continue
-        part = intact_part(previous.root, name)
-        if part is None:
-            raise DatasetError(
-                f"{previous.root}: {item} is damaged and its source {file} is gone; "
-                "put the source back, or pass `remove_missing`"
-            )
-        if part.recipe["fingerprint"] in fingerprints:  # The same file, with another id under another SOURCE.
+        elif item in faulty or (faulty and file in inputs.tried and file not in opened):
+            unreadable.append(item)
+        # By its fingerprint, the same file may be there with another id, under another SOURCE.
+        elif options.remove_missing or file in inputs.tried or _fingerprint(previous, row) in fingerprints:
             dropped.append(item)
-            continue
-        parts[item], files[item] = part, file
-        if (stored := previous.points(row)) is not None:
-            points[item] = stored
+        else:
+            missing.append(item)
 
     notes = {
         f"SOURCE was {previous.source} before; items with the same id are replaced": previous.source != str(source),
         f"{counted(len(dropped), 'item')} dropped: {some(dropped)}": dropped,
-        f"{counted(len(parts), 'item')} without a source kept as stored, whatever the options now say "
-        f"(`remove_missing` drops them): {some(list(parts))}": parts,
+        f"{counted(len(missing), 'item')} without a source kept as stored, whatever the options now say "
+        f"(`remove_missing` drops them): {some(missing)}": missing,
     }
-    return CarriedOver(parts, files, Labels(previous.classes, points), [note for note, cause in notes.items() if cause])
+    return missing + unreadable, [note for note, cause in notes.items() if cause]
+
+
+def _fingerprint(previous: Version, row: int) -> int | None:
+    try:
+        part, at = previous.images[row]
+        return int(part.column("fingerprint")[at])
+    except DatasetError:
+        return None

@@ -1,172 +1,171 @@
-"""Stage 2: turn each new or changed source into a finished part."""
+"""Stage 2: put each new or changed source into a finished part."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from patchwell.build.downcast import candidates, encode_shard
-from patchwell.build.plan import Job, Plan, raise_faults
-from patchwell.build.survey import Survey, merge_surveys, sample_centres, survey_shard
+from patchwell.build.blocks import Blocks
+from patchwell.build.compact import compact, thin_packs
+from patchwell.build.faults import blaming, one_error
+from patchwell.build.imaging import USUAL_PASSES, ImageConversion
+from patchwell.build.items import compression_of
+from patchwell.build.jobs import Faults, Job, make_jobs, readable, run_jobs
+from patchwell.build.mask_mapping import MaskMapping, map_masks
+from patchwell.build.masking import write_mask
+from patchwell.build.packing import PackJob
+from patchwell.build.plan import Flags, Plan
 from patchwell.build.workers import Meter, Progress, Workers, start_workers
-from patchwell.errors import SourceError
-from patchwell.quantiles import Floats, Quantiles
-from patchwell.stats import Moments
-from patchwell.store.encoding import Encoding
-from patchwell.store.parts import Part, finish_part, new_part_name, remove_unfinished_parts
-from patchwell.store.shards import ShardRecord
+from patchwell.errors import DatasetError, SourceError
+from patchwell.labels.mask_values import MaskClasses
+from patchwell.sources.opening import Fault
+from patchwell.sources.source import Source
+from patchwell.store.images import Image, finish_image
+from patchwell.store.parts import new_part, remove_unfinished_parts
+from patchwell.store.places import Places
+from patchwell.store.ragged import Integers
+from patchwell.wording import counted
 
-_USUAL_PASSES = 2
-# Further from the median than this many std, the centre costs the histogram its precision.
-_CENTRE_REACH = 4
-_FLOAT32 = np.finfo(np.float32)
-# How much worse than `max_error` the bulk of the values may fare, measured against its own spread.
-_BULK_ALLOWANCE = 10
-_OUTLIER_DOMINANCE = 10
+_NO_MASKS = MaskClasses((), {}, {})
 
 
-def convert(plan: Plan, progress: Progress | None = None) -> dict[str, Part]:
-    """The part of every item, by id. The caller holds the dataset's lock.
+@dataclass(frozen=True, eq=False)
+class Converted:
+    # The planned items that the new version has. The flags and places have an entry for each of these.
+    items: Integers
+    # False for an item that is kept as stored.
+    fresh: Flags
+    places: Mapping[str, Places]
+    mask_classes: MaskClasses
+    faults: Sequence[Fault]
+    count: int
 
-    A bad source doesn't stop the others: their parts stay for the next run to adopt.
-    """
-    work = _USUAL_PASSES * sum(job.blocks.layout.voxels for job in plan.jobs)
+
+def convert(plan: Plan, progress: Progress | None = None) -> Converted:
+    """The caller holds the dataset's lock. If there are faults, the good parts stay for the next run to adopt."""
+    if plan.faults and any(flags.any() for flags in plan.pending.values()):
+        first, count = plan.faults[0].message, len({fault.message for fault in plan.faults})
+        logging.getLogger("patchwell").warning("Converting the rest after %s: %s", counted(count, "bad input"), first)
     try:
-        with start_workers(plan.threads, Meter("Converting", work, progress)) as workers:
-            outcomes = workers.each_item(partial(_attempt, plan, workers), plan.jobs)
+        with start_workers(plan.threads, Meter(progress)) as workers:
+            return _Conversion(plan, workers).run()
     finally:
         remove_unfinished_parts(plan.output)
-    raise_faults([*(outcome for outcome in outcomes if isinstance(outcome, str)), *_changed_files(plan)])
-    made = zip(plan.jobs, outcomes, strict=True)
-    return {**plan.finished, **{job.blocks.source.id: part for job, part in made if isinstance(part, Part)}}
-
-
-def _changed_files(plan: Plan) -> Iterator[str]:
-    """A part made from a changing file is never adopted either, as its fingerprint has gone."""
-    for source in {job.blocks.source.file: job.blocks.source for job in plan.jobs}.values():
-        if source.has_changed():
-            yield f"{source.file.path}: it changed while it was being converted; run again once it is complete"
-
-
-def _attempt(plan: Plan, workers: Workers, job: Job) -> Part | str:
-    try:
-        return _Conversion(plan, workers, job).run()
-    except SourceError as error:
-        return str(error)
 
 
 class _Conversion:
-    def __init__(self, plan: Plan, workers: Workers, job: Job) -> None:
-        self.root, self.options, self.workers, self.job = plan.output, plan.options, workers, job
-        self.blocks, self.source = job.blocks, job.blocks.source
-        self.name = new_part_name(self.source.id, job.key)
-        self.passes = 0
+    def __init__(self, plan: Plan, workers: Workers) -> None:
+        self.plan, self.workers = plan, workers
+        self.masks: MaskMapping | None = None
+        self.finished: list[str] = []
 
-    def run(self) -> Part:
-        surveys, quantiles = self._survey(self.workers.once(partial(sample_centres, self.blocks)))
-        if self.options.clip:
-            bounds = np.array([channel.percentile(self.options.clip) for channel in quantiles])
-            self.blocks = replace(self.blocks, bounds=_as_type(bounds, self.source.dtype))
-            surveys, quantiles = self._survey(list(map(_median, surveys, quantiles)))
-        moments = self._moments(surveys)
-        core = np.array([channel.core_std() for channel in quantiles])
-        # Where nearly all values are equal, the rest are the signal, not outliers.
-        spread = np.where(core > 0, core, moments.std)
-        # Fill values or hot pixels beyond 0.1% inflate the core's std too, and would pass a flattened signal.
-        strict_spread = np.minimum(spread, [_BULK_ALLOWANCE * channel.bulk_std() for channel in quantiles])
-        encoding, shards, error = self._encode(surveys, moments, spread, strict_spread)
-        part = Part(
-            self.name,
-            self.job.recipe,
-            self.source.size,
-            self.source.geometry,
-            self.blocks.layout,
-            encoding,
-            error,
-            moments,
-            shards,
-            tuple(self._notes(moments, spread, encoding)),
-        )
-        finish_part(self.root, self.source.id, part, [channel.thinned() for channel in quantiles])
-        return part
+    def run(self) -> Converted:
+        plan, pending, failed = self.plan, dict(self.plan.pending), Faults()
+        if "mask" in pending:
+            self.masks = map_masks(plan, self.workers)
+            failed, pending["mask"] = self.masks.faults, self._flags(self.masks.work)
+        pending = {role: flags & ~self._flags(failed) for role, flags in pending.items()}
+        jobs = make_jobs(plan, pending)
+        self.workers.meter.begin("Converting", sum(map(self._work, jobs)))
+        failed |= run_jobs(plan, self.workers, jobs, self._run_job)
+        failed |= dict(_changed_files(plan, jobs))
+        plan.catalogue.prefer(sorted(self.finished))
 
-    def _survey(self, centres: list[float]) -> tuple[list[Survey], list[Quantiles]]:
-        for _ in range(3):
-            task = self._next_pass(partial(survey_shard, self.blocks, centres))
-            surveys = self.workers.merged(task, self.blocks.layout.shards, merge_surveys)
-            if not all(survey.count for survey in surveys):
-                raise self._fault("it holds nothing but NaN or infinity")
-            peaks = [max(-survey.low, survey.high) for survey in surveys]
-            if any(peak and not float(_FLOAT32.tiny) <= peak <= float(_FLOAT32.max) for peak in peaks):
-                raise self._fault("it holds values beyond the range of float32, in which items are streamed")
-            quantiles = [survey.quantiles() for survey in surveys]
-            medians = list(map(_median, surveys, quantiles))
-            reaches = [_CENTRE_REACH * channel.core_std() for channel in quantiles]
-            if (np.abs(np.subtract(medians, centres)) <= reaches).all():
-                break
-            centres = medians  # The sample misled, as one from a masked region does.
-        return surveys, quantiles
+        faults = [*plan.faults, *(Fault(plan.items.ids[at], message) for at, message in sorted(failed.items()))]
+        fresh = plan.usable & ~self._flags(failed)
+        if not fresh.any() or (faults and plan.options.on_error == "fail"):
+            raise one_error(faults, can_skip=bool(fresh.any()))
+        items = self._members(fresh)
+        groups = [group for places in self._places(fresh, items).values() for group in thin_packs(places)]
+        plan.catalogue.prefer(self.workers.each_item(partial(compact, plan.output, self.workers.tick), groups))
+        count = int((np.logical_or.reduce(list(pending.values())) & fresh).sum())
+        classes = self.masks.classes if self.masks else _NO_MASKS
+        return Converted(items, fresh[items], self._places(fresh, items), classes, faults, count)
 
-    def _encode(
-        self, surveys: list[Survey], moments: Moments, spread: Floats, strict_spread: Floats
-    ) -> tuple[Encoding, tuple[ShardRecord, ...], float]:
-        """Write the first candidate whose measured error is allowed."""
-        dtype, max_error = self.options.dtype, self.options.max_error
-        cause = f"dtype={dtype} can't hold its NaN or infinite values; use dtype=auto"
-        for encoding in candidates(
-            self.source.dtype, dtype, surveys, not moments.non_finite.any(), max_error * strict_spread
-        ):
-            task = self._next_pass(partial(encode_shard, self.root, self.name, self.blocks, encoding))
-            shards, squared_errors = zip(*self.workers.each_shard(task, self.blocks.layout.shards), strict=True)
-            rms = np.sqrt(sum(squared_errors) / moments.count)
-            with np.errstate(divide="ignore", invalid="ignore"):
-                error = float(np.where(rms > 0, rms / spread, 0.0).max())
-            if error <= max_error:
-                return encoding, shards, error
-            cause = (
-                f"dtype={dtype} would give an error of {error:.2g} std, over max_error={max_error:g}; "
-                "raise `max_error`, `clip` the outliers or use dtype=auto"
+    def _flags(self, items: Mapping[int, object]) -> Flags:
+        flags = np.zeros(len(self.plan.usable), bool)
+        flags[list(items)] = True
+        return flags
+
+    def _work(self, job: Job) -> int:
+        passes = sum(1 if job.packed or role == "mask" else USUAL_PASSES for role in job.roles)
+        return passes * sum(self.plan.items.source("image", at).geometry.voxels for at in job.items)
+
+    def _run_job(self, job: Job, sources: list[Source | SourceError]) -> Faults:
+        plan, role = self.plan, job.roles[0]
+        if not job.packed:
+            self._make_part(job.items[0], dict(zip(job.roles, map(readable, sources), strict=True)))
+            return {}
+        compression = compression_of(plan.items.source(role, job.items[0]), role, plan.options)
+        masks = [self.masks.work[at] for at in job.items] if self.masks and role == "mask" else None
+        keys = plan.items.keys[role][job.items].tolist()
+        packing = PackJob(plan.output, sources, keys, compression, plan.options, plan.share, masks)
+        packed = self.workers.once(partial(packing.run, self.workers.tick))
+        self.finished += packed.names
+        return {job.items[at]: message for at, message in packed.faults.items()}
+
+    def _make_part(self, at: int, sources: Mapping[str, Source]) -> None:
+        plan, role = self.plan, "paired" if "paired" in sources else "image"
+        item, key, mask = plan.items.ids[at], int(plan.items.keys[role][at]), None
+        folder = new_part(plan.output, item, key)
+        if source := sources.get(role):
+            blocks, compression = Blocks.within(plan.share, source), compression_of(source, role, plan.options)
+            with blaming(source):
+                image = ImageConversion(folder, blocks, compression, plan.options, self.workers).run(key)
+        else:
+            stored, _ = plan.catalogue.images(np.array([key]))[0]
+            assert isinstance(stored, Image)
+            image = stored.shared_with(folder)
+        if self.masks and (source := sources.get("mask")):
+            blocks, compression = Blocks.within(plan.share, source), compression_of(source, "mask", plan.options)
+            with blaming(source):
+                mask = write_mask(folder, blocks, self.masks.work[at], compression, self.workers)
+        finish_image(item, plan.items.source(role, at).geometry, image, mask)
+        self.finished.append(folder.name)
+
+    def _places(self, fresh: Flags, items: Integers) -> dict[str, Places]:
+        plan, catalogue = self.plan, self.plan.catalogue
+        wanted = {**plan.items.keys, **({"mask": self.masks.keys} if self.masks else {})}
+        keys = {
+            role: np.where(fresh, one, plan.items.stored_keys(role, plan.previous))[items]
+            for role, one in wanted.items()
+        }
+        places = {role: (catalogue.masks if role == "mask" else catalogue.images)(one) for role, one in keys.items()}
+        return places | ({"image": catalogue.beside(places["mask"], keys["image"])} if self.masks else {})
+
+    def _members(self, fresh: Flags) -> Integers:
+        """Beside the fresh items, the stored ones that still suit them: those without a source, or with a bad one."""
+        plan, stale = self.plan, np.flatnonzero(~fresh)
+        model, places = plan.items.source("image", int(fresh.argmax())).geometry, self._places(fresh, stale)
+        stored_masks = plan.items.stored_keys("mask", plan.previous)
+        members = fresh.copy()
+        for number, at in enumerate(stale.tolist()):
+            image = places["image"].at(number)
+            alike = image and (image[0].storage.ndim, image[0].storage.channels) == (model.ndim, model.channels)
+            members[at] = alike and not (
+                self.masks and stored_masks[at] and not self._keeps_ids(places["mask"], number)
             )
-        raise self._fault(cause)
+            if alike and not members[at] and not plan.items.sources["image"][at]:
+                raise DatasetError(
+                    f"{plan.output}: the stored mask of {plan.items.ids[at]} is damaged or has other class ids, and "
+                    "its source can't be read; put the source back, or pass `remove_missing`"
+                )
+        return np.flatnonzero(members)
 
-    def _next_pass(self, task: Callable[[int], Any]) -> Callable[[int], Any]:
-        self.passes += 1
-        if self.passes > _USUAL_PASSES:
-            self.workers.meter.add(total=self.blocks.layout.voxels)
-        return task
-
-    def _moments(self, surveys: list[Survey]) -> Moments:
-        count = np.array([survey.count for survey in surveys], np.int64)
-        mean, std, low, high = np.array([(one.mean, one.std, one.low, one.high) for one in surveys]).T
-        return Moments(count, self.blocks.layout.voxels - count, mean, std, low, high)
-
-    def _notes(self, moments: Moments, spread: Floats, encoding: Encoding) -> Iterator[str]:
-        stayed_wide = encoding.dtype in (np.float32, np.float64) and self.options.dtype == "auto"
-        if moments.non_finite.any():
-            yield "its NaN or infinite values need a float type, are left out of statistics and stream as 0"
-        elif stayed_wide and self.options.max_error:
-            yield f"stored as {encoding.dtype}, since 16 bits would lose too much; `clip` cuts off outliers"
-        if (moments.std > _OUTLIER_DOMINANCE * spread).any():
-            yield "outliers dominate the std, so normalising leaves the other values tiny; `clip` cuts them off"
-        if (moments.min == moments.max).all():
-            yield "every voxel has the same value"
-
-    def _fault(self, cause: str) -> SourceError:
-        row = "" if self.source.id == self.source.file.id else f" ({self.source.id})"
-        return SourceError(f"{self.source.file.path}{row}: {cause}")
+    def _keeps_ids(self, masks: Places, number: int) -> bool:
+        place = masks.at(number)
+        stored = place and place[0].mask_ids(place[1])
+        return bool(self.masks and stored and tuple(map(self.masks.classes.ids.get, stored.values)) == stored.ids)
 
 
-def _median(survey: Survey, quantiles: Quantiles) -> float:
-    """Rounded for whole numbers, whose distances from it are then exact."""
-    median = float(quantiles.percentile(50))
-    return float(round(median)) if survey.whole else median
-
-
-def _as_type(values: Floats, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if dtype.kind == "f":
-        return values.astype(dtype)
-    # float64 rounds the largest 64-bit integers up and out of range.
-    return np.array([[min(round(value), np.iinfo(dtype).max) for value in row] for row in values.tolist()], dtype)
+def _changed_files(plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[int, str]]:
+    """What was made from a changing file is never adopted either, as its fingerprint has gone."""
+    last, changed = None, False
+    for role, at in ((role, at) for job in jobs for role in job.roles for at in job.items):
+        source = plan.items.source(role, at)
+        if source.file is not last:
+            last, changed = source.file, source.has_changed()
+        if changed:
+            yield at, f"{source.file.path}: it changed while it was being converted; run again once it is complete"

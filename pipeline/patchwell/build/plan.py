@@ -1,55 +1,69 @@
 """Stage 1: from headers alone, decide what the dataset will hold and what must be converted. Writes nothing."""
 
-import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import xxhash
+import numpy as np
+from numpy.typing import NDArray
 
-from patchwell.build.blocks import Blocks, fit_blocks
+from patchwell import limits
+from patchwell.build.blocks import block_costs
+from patchwell.build.budget import Budget
 from patchwell.build.carry_over import carry_over
-from patchwell.errors import OptionError, SourceError
+from patchwell.build.faults import along_with, one_error
+from patchwell.build.folding import Grouping, group_items
+from patchwell.build.inputs import open_inputs
+from patchwell.build.items import Items
+from patchwell.build.labelling import Annotations, read_annotations
+from patchwell.build.packing import pack_cost
+from patchwell.build.settings import Settings, settle
+from patchwell.build.space import Space, estimate
+from patchwell.errors import DatasetError, OptionError, SourceError
 from patchwell.geometry import Geometry
 from patchwell.grid import Grid
-from patchwell.labels.matching import Labels, match_points
-from patchwell.options import Options, parse_options
+from patchwell.options import Options
 from patchwell.paths import StrPath, absolute_path
-from patchwell.sources.find import Found, find_files
-from patchwell.sources.source import Source, open_sources
-from patchwell.store.parts import Part, intact_part, part_names_by_key
+from patchwell.sources.opening import Fault
+from patchwell.sources.picture import Picture
+from patchwell.sources.source import Source
+from patchwell.store.catalogue import Catalogue
 from patchwell.store.root import is_dataset, version_to_replace
-from patchwell.store.versions import Version
-from patchwell.wording import counted, grouped_notes, natural_order, some
+from patchwell.store.rows import Remark
+from patchwell.store.versions import ROLES, Version
+from patchwell.wording import counted, dimensions, natural_order, some
 
 _USUAL_PATCH = {3: 64, 2: 256}
-_MOST_FAULTS_SHOWN = 100
 
-
-@dataclass(frozen=True)
-class Job:
-    blocks: Blocks
-    recipe: dict[str, Any]
-    key: str
+Flags = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     source: Path
     output: Path
-    options: Options
+    settings: Settings
     previous: Version | None
-    # Each item's file below SOURCE, by id, in the dataset's order.
-    files: Mapping[str, str]
-    finished: Mapping[str, Part]
-    jobs: Sequence[Job]
-    threads: int
+    catalogue: Catalogue
+    items: Items
+    # The items whose sources have no known fault, and by role those of them that no finished part holds.
+    usable: Flags
+    pending: Mapping[str, Flags]
+    faults: Sequence[Fault]
+    annotations: Annotations
+    grouping: Grouping
     grid: Grid
-    labels: Labels
+    threads: int
+    # The bytes that each thread may use.
+    share: int
+    space: Space
     notes: Sequence[str]
+
+    @property
+    def options(self) -> Options:
+        return self.settings.options
 
 
 def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) -> Plan:
@@ -57,42 +71,43 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     source, output = _local_path(source, "SOURCE"), _local_path(output, "OUTPUT")
     name = version_to_replace(output)
     previous = Version(output, name) if name else None
-    options = _with_inherited(given, previous)
     _check_apart(source, output)
+    settings = settle(source, given, previous)
+    options, budget = settings.options, Budget(settings.options, reserved)
 
-    found, notes = find_files(source, options.include, options.exclude, skip=is_dataset)
-    sources = _open_all(found, options)
-    kept = carry_over(previous, source, sources, options)
-    notes += kept.notes
-    notes += grouped_notes((one.id, one.notes) for one in sources.values())
+    inputs = open_inputs(source, settings, budget)
+    images, faults = inputs.sources["image"], inputs.faults
+    kept, notes = carry_over(previous, source, inputs, options)
+    items = Items.of(sorted([*images, *kept], key=natural_order), inputs.sources, options, previous)
+    catalogue = _catalogue(output, items, previous)
+    stored, unplaceable = _stored_geometries(items, catalogue, previous, faults)
+    with along_with(faults):
+        native = {item: images[item].native if item in images else stored.get(item) for item in items.ids}
+        stacked = all(one.counted_by for one in images.values())
+        annotations = read_annotations(native, unplaceable, stacked, settings, previous)
+        faults += annotations.points.faults
+        items = items.without(annotations.labels.unwanted)
+        faults += _unlike(source, items, stored, previous)
+        grouping = group_items(items, annotations.labels, options, previous)
 
-    geometries = {item: part.geometry for item, part in kept.parts.items()}
-    geometries |= {item: one.geometry for item, one in sources.items()}
-    geometries = {item: geometries[item] for item in sorted(geometries, key=natural_order)}
-    _check_alike(source, geometries)
-    grid = _grid(list(geometries.values()), options)
-    labels = match_points(geometries, options, kept.labels)
-
-    finished = kept.parts | _adopted(output, sources.values(), options)
-    pending = [one for item, one in sources.items() if item not in finished]
-    blocks, threads = fit_blocks(pending, options, reserved)
-    jobs = [Job(one, *_recipe(one.source, options)) for one in blocks]
-    files = {item: sources[item].file.relative if item in sources else kept.files[item] for item in geometries}
+    usable = _usable(items, faults)
+    pending = {role: usable & ~_is_finished(catalogue, role, keys) for role, keys in items.keys.items()}
+    costs = list(_costs(items, pending, budget, faults))
+    usable = _usable(items, faults)
+    if not usable.any():
+        raise one_error(faults or [Fault("", f"{source}: the options leave none of its items")], can_skip=False)
+    shapes = [items.source("image", at).geometry.shape for at in np.flatnonzero(usable).tolist()]
+    grid = _grid(np.array([*shapes, *(one.shape for one in stored.values())]), options, budget)
+    pending = {role: flags & usable for role, flags in pending.items()}
+    threads = budget.threads(costs)
+    work = ((role, items.source(role, at)) for role in pending for at in np.flatnonzero(pending[role]).tolist())
+    space = estimate(output, work, options, threads)
+    notes = [*settings.notes, *inputs.notes, *notes, *_compression_notes(images, options), *annotations.notes]
+    share = budget.available // threads
     return Plan(
-        source, output, options, previous, files, finished, jobs, threads, grid, labels, [*notes, *labels.notes]
-    )
-
-
-def raise_faults(faults: Sequence[str]) -> None:
-    """One error for every bad file of a run."""
-    distinct = list(dict.fromkeys(faults))
-    if len(distinct) == 1:
-        raise SourceError(distinct[0])
-    if distinct:
-        lines = distinct[:_MOST_FAULTS_SHOWN] + (["..."] if len(distinct) > _MOST_FAULTS_SHOWN else [])
-        raise SourceError(
-            "\n  ".join([f"{len(distinct):,} inputs can't be used (`exclude` leaves files out):", *lines])
-        )
+        source, output, settings, previous, catalogue, items, usable, pending, faults, annotations, grouping, grid,
+        threads, share, space, notes,
+    )  # fmt: skip
 
 
 def _local_path(path: StrPath, role: str) -> Path:
@@ -100,13 +115,6 @@ def _local_path(path: StrPath, role: str) -> Path:
     if not text or "://" in text:
         raise OptionError(f"{role} must be a local path; URLs and empty paths are not read")
     return absolute_path(text)
-
-
-def _with_inherited(given: Options, previous: Version | None) -> Options:
-    named = given.model_dump(exclude_unset=True)
-    if named.get("points"):
-        named["points"] = _local_path(named["points"], "`points`")
-    return parse_options({**(previous.options if previous else {}), **named})
 
 
 def _check_apart(source: Path, output: Path) -> None:
@@ -117,52 +125,98 @@ def _check_apart(source: Path, output: Path) -> None:
             raise OptionError(f"{output}: OUTPUT lies inside the zarr store {folder}; choose a place outside it")
 
 
-def _open_all(found: Sequence[Found], options: Options) -> dict[str, Source]:
-    sources: dict[str, Source] = {}
-    faults = []
-    for file in found:
-        try:
-            for source in open_sources(file, options):
-                other = sources.setdefault(source.id, source)
-                if other is not source:
-                    raise SourceError(f"{file.path}: its id {source.id!r} is also that of {other.file.path}")
-        except SourceError as error:
-            faults.append(str(error))
-    raise_faults(faults)
-    return sources
+def _catalogue(output: Path, items: Items, previous: Version | None) -> Catalogue:
+    keys = np.concatenate([*items.keys.values(), *(items.stored_keys(role, previous) for role in items.keys)])
+    return Catalogue(output, keys, {name for role in ROLES for name in previous.places(role).names} if previous else ())
 
 
-def _check_alike(source: Path, geometries: Mapping[str, Geometry]) -> None:
-    kinds = defaultdict(list)
-    for item, geometry in geometries.items():
-        kinds[f"{geometry.ndim}D with {counted(geometry.channels, 'channel')}"].append(item)
-    if len(kinds) > 1:
-        listed = "; ".join(f"{kind}: {some(items)}" for kind, items in kinds.items())
-        raise SourceError(f"{source}: its items can't share a batch ({listed}); choose with `include` or `exclude`")
+def _stored_geometries(
+    items: Items, catalogue: Catalogue, previous: Version | None, faults: Sequence[Fault]
+) -> tuple[dict[str, Geometry], set[str]]:
+    """Of the items that have no source. Also those on which no new points can be placed, as their grid was changed."""
+    geometries, unplaceable = {}, set()
+    places = catalogue.images(items.stored_keys("image", previous))
+    for at, item in enumerate(items.ids):
+        if previous is None or items.sources["image"][at]:
+            continue
+        if place := places.at(at):
+            part, row = place
+            geometries[item] = part.geometry(row)
+            if not part.column("remarks")[row] & Remark.REGRIDDED:
+                continue
+        elif (file := previous.files[items.stored_rows[at]]) not in {fault.name for fault in faults}:
+            raise DatasetError(
+                f"{previous.root}: {item} is damaged and its source {file} is gone; "
+                "put the source back, or pass `remove_missing`"
+            )
+        unplaceable.add(item)
+    return geometries, unplaceable
 
 
-def _grid(geometries: Sequence[Geometry], options: Options) -> Grid:
-    ndim = geometries[0].ndim
+def _unlike(source: Path, items: Items, stored: Mapping[str, Geometry], previous: Version | None) -> Iterator[Fault]:
+    """Items must share a batch. Where some are like those stored, the others are bad inputs; else it is in doubt."""
+    for role in set(items.sources) - {"mask"}:
+        kinds = defaultdict(list)
+        for item, one in zip(items.ids, items.sources[role], strict=True):
+            if geometry := one.geometry if one else stored.get(item) if role == "image" else None:
+                kinds[geometry.ndim, geometry.channels].append(item)
+        if len(kinds) < 2:
+            continue
+        listed = "; ".join(f"{ndim}D with {counted(n, 'channel')}: {some(ids)}" for (ndim, n), ids in kinds.items())
+        what = "items" if role == "image" else "paired images"
+        message = f"{source}: its {what} can't share a batch ({listed}); choose with `include` or `exclude`"
+        if not (previous and role == "image" and kinds.pop((len(previous.grid.size), previous.channels), None)):
+            raise SourceError(message)
+        yield from (Fault(item, message) for ids in kinds.values() for item in ids)
+
+
+def _usable(items: Items, faults: Sequence[Fault]) -> Flags:
+    faulty = {fault.name for fault in faults}
+    return np.asarray([item not in faulty for item in items.ids] & (items.keys["image"] != 0))
+
+
+def _is_finished(catalogue: Catalogue, role: str, keys: NDArray[np.int64]) -> Flags:
+    return (catalogue.masks(keys, "source_key") if role == "mask" else catalogue.images(keys)).found
+
+
+def _costs(items: Items, pending: Mapping[str, Flags], budget: Budget, faults: list[Fault]) -> Iterator[int]:
+    """What a thread should have for each kind of item. One that `memory` can't hold at all is added to `faults`."""
+    known: dict[object, tuple[int, int]] = {}
+    available = budget.available
+    for role, flags in pending.items():
+        for at in np.flatnonzero(flags).tolist():
+            source, packed = items.source(role, at), items.goes_in_pack(role, at)
+            kind = (packed, source.native, source.regrid, source.array.dtype, source.array.grain, source.is_picture)
+            if is_new := kind not in known:
+                known[kind] = (pack_cost(source),) * 2 if packed else block_costs(source)
+            least, ample = known[kind]
+            if least > available:
+                cause = f"it needs {budget.enough(least)}, as it is read in pieces of {dimensions(source.array.grain)}"
+                faults.append(Fault(items.ids[at], f"{source.file.path}: {cause}"))
+            elif is_new:
+                yield ample
+
+
+def _grid(shapes: NDArray[np.int64], options: Options, budget: Budget) -> Grid:
+    ndim = shapes.shape[1]
     if ndim == 2 and len(options.patch or ()) == 3:
         raise OptionError("`patch` has three sides, but the files say that they are 2D; pass axes=zyx if they aren't")
-    fitting = [min(_USUAL_PATCH[ndim], *sides) for sides in zip(*(one.shape for one in geometries), strict=True)]
-    return Grid.checked(options.patch or fitting, options.stride, ndim, "patch")
+    fitting = np.minimum(shapes.min(axis=0), _USUAL_PATCH[ndim]).tolist()
+    grid = Grid.checked(options.patch or fitting, options.stride, ndim, "patch")
+    patches = int(grid.counts(shapes).prod(axis=1, dtype=np.float64).sum())
+    if patches > limits.PATCHES:
+        raise OptionError(
+            f"the index would have {patches:,} patches, and the limit is {limits.PATCHES:,}; "
+            "take a larger `patch` or `stride`"
+        )
+    budget.admit(patches=patches)
+    return grid
 
 
-def _recipe(source: Source, options: Options) -> tuple[dict[str, Any], str]:
-    """All that decides a part's contents, and a digest of it."""
-    shaping = options.model_dump(mode="json", include={"spacing", "dtype", "max_error", "clip"})
-    recipe = {"id": source.id, "fingerprint": source.fingerprint, "axes": list(source.axes), **shaping}
-    return recipe, xxhash.xxh3_64_hexdigest(json.dumps(recipe, sort_keys=True).encode())
-
-
-def _adopted(output: Path, sources: Iterable[Source], options: Options) -> dict[str, Part]:
-    """The parts that earlier runs finished for these sources, published or not."""
-    names = part_names_by_key(output)
-    adopted = {}
-    for source in sources:
-        recipe, key = _recipe(source, options)
-        parts = (intact_part(output, name) for name in names.get(key, ()))
-        if part := next((part for part in parts if part and part.recipe == recipe), None):
-            adopted[source.id] = part
-    return adopted
+def _compression_notes(images: Mapping[str, Source], options: Options) -> list[str]:
+    others = [item for item, one in images.items() if not isinstance(one.array, Picture)]
+    if options.compression != "source" or not others:
+        return []
+    if len(others) == len(images):
+        raise OptionError("compression=source is for JPEG and PNG files that are an item each; use compression=zstd")
+    return [f"{some(others)}: not a JPEG or PNG file, so stored with zstd"]

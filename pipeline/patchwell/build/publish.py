@@ -1,13 +1,24 @@
-"""Stage 4: write the version's tables and make it the current one."""
+"""Stage 4: settle classes and folds, write the version's tables and make it the current one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
+from patchwell.build.convert import Converted
+from patchwell.build.downcast import REMARKS
+from patchwell.build.folding import rarest_classes
+from patchwell.build.labelling import Member, final_labels, final_points, renumbered, spatial_classes
 from patchwell.build.plan import Plan
-from patchwell.store.parts import Part
-from patchwell.store.patch_index import ItemIndex
-from patchwell.store.versions import Entry, Version, publish_version
-from patchwell.wording import grouped_notes
+from patchwell.labels.folds import regression_strata
+from patchwell.labels.point_classes import radii_of
+from patchwell.points import Points
+from patchwell.store.patch_index import VoxelIndex
+from patchwell.store.publishing import Contents, publish_version
+from patchwell.store.ragged import Integers
+from patchwell.store.versions import Version
+from patchwell.wording import counted, some
 
 
 @dataclass(frozen=True)
@@ -19,14 +30,70 @@ class Outcome:
     notes: tuple[str, ...]
 
 
-def publish(plan: Plan, parts: Mapping[str, Part], indices: Mapping[str, ItemIndex]) -> Outcome:
+def publish(plan: Plan, converted: Converted, index: VoxelIndex) -> Outcome:
     """The caller holds the dataset's lock."""
-    labels = plan.labels
-    entries = [
-        Entry(item, file, parts[item], labels.points.get(item), indices[item]) for item, file in plan.files.items()
-    ]
-    # Inherited, one clean-up would have every later run drop items whenever a mount is lost.
-    options = plan.options.model_dump(mode="json", exclude_defaults=True, exclude={"remove_missing"})
-    version = publish_version(plan.output, plan.previous, str(plan.source), options, labels.classes, plan.grid, entries)
-    notes = (*plan.notes, *grouped_notes((entry.id, entry.part.notes) for entry in entries))
-    return Outcome(version, len(plan.jobs), version is not plan.previous, notes)
+    previous, annotations, layout = plan.previous, plan.annotations, plan.settings.layout
+    members = _members(plan, converted)
+    ids = [member.id for member in members]
+    classes = spatial_classes(annotations, converted.mask_classes.names, previous)
+    points, about_points = final_points(annotations, members, classes, previous) if plan.options.points else (None, [])
+    labels, about_labels = final_labels(annotations.labels, members, previous)
+    label_classes, grouping = annotations.labels.classes, plan.grouping.take(converted.items)
+    contents = Contents(
+        source=str(plan.source),
+        options=plan.settings.to_store,
+        layout=layout.name if layout else None,
+        ids=ids,
+        files=[_file(member, previous) for member in members],
+        places=converted.places,
+        grid=plan.grid,
+        index=index,
+        classes=classes,
+        mask_ids=converted.mask_classes.ids,
+        points=points,
+        radii=radii_of(classes, plan.options.radius),
+        label_classes=label_classes,
+        labels=labels,
+        folding=grouping.folding,
+        folds=grouping.assign(ids, _strata(labels, bool(label_classes), points, index)),
+        groups=grouping.groups,
+        skipped=[(fault.name, fault.message) for fault in converted.faults],
+    )
+    version = publish_version(plan.output, previous, contents)
+    notes = [*plan.notes, *converted.mask_classes.notes, *about_points, *about_labels, *grouping.notes]
+    if previous:
+        notes += renumbered(previous.classes, classes) + renumbered(previous.label_classes, label_classes)
+    return Outcome(version, converted.count, version is not previous, (*notes, *_remarks(converted, members)))
+
+
+def _members(plan: Plan, converted: Converted) -> list[Member]:
+    items, rows = plan.items, plan.items.stored_rows.tolist()
+    chosen = zip(converted.items.tolist(), converted.fresh.tolist(), strict=True)
+    return [Member(items.ids[at], items.sources["image"][at] if fresh else None, rows[at]) for at, fresh in chosen]
+
+
+def _file(member: Member, previous: Version | None) -> str:
+    return member.source.file.relative if member.source else previous.files[member.stored_row] if previous else ""
+
+
+def _strata(
+    labels: NDArray[np.float64] | None, are_classes: bool, points: Sequence[Points | None] | None, index: VoxelIndex
+) -> Integers:
+    if labels is not None:
+        return np.nan_to_num(labels, nan=-1).astype(np.int64) if are_classes else regression_strata(labels)
+    counts = index.mask_counts
+    owners = np.repeat(np.arange(len(points or ())), [len(one or ()) for one in points or ()] or 0)
+    classes = np.concatenate([counts.columns["class"], *(one.classes for one in points or () if one)])
+    return rarest_classes(np.append(counts.owners, owners), classes.astype(np.int64), len(counts.lengths))
+
+
+def _remarks(converted: Converted, members: Sequence[Member]) -> Iterator[str]:
+    for role in sorted(set(converted.places) - {"mask"}):
+        remarks, whose = converted.places[role].column("remarks"), " (paired)" if role == "paired" else ""
+        for remark, text in REMARKS.items():
+            if items := [members[at].id for at in np.flatnonzero(remarks & remark).tolist()]:
+                yield f"{some(items)}{whose}: {text}"
+    if messages := list(dict.fromkeys(fault.message for fault in converted.faults)):
+        kept = [member.id for member in members if not member.source]
+        stays = f"; the stored {some(kept)} stayed as before" if kept else ""
+        yield f"{counted(len(messages), 'bad input')} skipped{stays}"

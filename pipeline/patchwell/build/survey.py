@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.build.blocks import Blocks, as_floats
+from patchwell.build.blocks import Blocks
+from patchwell.build.downcast import as_floats
 from patchwell.compiled import kernel
 from patchwell.geometry import Box, triple
 from patchwell.quantiles import Floats, Quantiles
 
 # A bin is the top 20 bits of the float32 distance from the centre. It is at most 1/2048 of that
 # distance wide, so no outlier can coarsen the others and no range has to be known beforehand.
-_DROPPED_BITS = 12
-_BINS = 2 ** (32 - _DROPPED_BITS)
+DROPPED_BITS = 12
+BINS = 2 ** (32 - DROPPED_BITS)
 _SAMPLE = (4, 64, 256)
-_FLOAT32_STEP = 2.0**-23
+FLOAT32_STEP = 2.0**-23
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +49,9 @@ class Survey:
         return math.sqrt(max(self.squares / self.count - (self.total / self.count) ** 2, 0.0))
 
     def quantiles(self) -> Quantiles:
-        first = self.bins.astype(np.uint32) << _DROPPED_BITS
+        first = self.bins.astype(np.uint32) << DROPPED_BITS
         # The bins at a distance of 0 hold the centre itself.
-        last = np.where(first << 1 == 0, first, first | (2**_DROPPED_BITS - 1))
+        last = np.where(first << 1 == 0, first, first | (2**DROPPED_BITS - 1))
         edges = np.nan_to_num(np.stack([first, last]).view(np.float32), nan=np.inf, posinf=np.inf, neginf=-np.inf)
         lows, highs = np.sort(edges.astype(np.float64), axis=0) + self.centre
         if self.whole:
@@ -74,7 +75,7 @@ def sample_centres(blocks: Blocks) -> list[float]:
 
 def survey_shard(blocks: Blocks, centres: list[float], number: int) -> list[Survey]:
     surveys = [Survey(centre) for centre in centres]
-    histogram = np.zeros(_BINS, np.uint32)
+    histogram = np.zeros(BINS, np.uint32)
     for box in blocks.of_shard(number):
         block = blocks.source.read(box)
         surveys = [_continued(survey, blocks, box, block, at, histogram) for at, survey in enumerate(surveys)]
@@ -93,8 +94,8 @@ def _continued(
         values = as_floats(tile)
         _accumulate(values, survey.centre, totals, histogram)
         if tile.dtype.kind == "f":
-            whole = whole and _on_lattice(values, 1.0, 0.0)
-            by_255 = by_255 and _on_lattice(values, 255.0, _FLOAT32_STEP)
+            whole = whole and on_lattice(values, 1.0, 0.0)
+            by_255 = by_255 and on_lattice(values, 255.0, FLOAT32_STEP)
     bins = np.flatnonzero(histogram != 0)
     counts = histogram[bins].astype(np.int64)
     histogram[bins] = 0
@@ -107,7 +108,7 @@ def merge_surveys(ones: list[Survey], others: list[Survey]) -> list[Survey]:
 
 
 def _merge(one: Survey, other: Survey) -> Survey:
-    counts = np.zeros(_BINS, np.int64)
+    counts = np.zeros(BINS, np.int64)
     counts[one.bins] = one.counts
     counts[other.bins] += other.counts
     bins = np.flatnonzero(counts != 0)
@@ -138,14 +139,14 @@ def _accumulate(
         distance = value - centre
         total += distance
         squares += distance * distance
-        histogram[np.uint64(np.float32(distance).view(np.uint32) >> _DROPPED_BITS)] += 1
+        histogram[np.uint64(np.float32(distance).view(np.uint32) >> DROPPED_BITS)] += 1
     totals[0] += total
     totals[1] += squares
     totals[2], totals[3] = low, high
 
 
 @kernel
-def _on_lattice(values: NDArray[np.floating[Any]], steps: float, tolerance: float) -> bool:
+def on_lattice(values: NDArray[np.floating[Any]], steps: float, tolerance: float) -> bool:
     for value in values:
         scaled = value * steps
         if abs(scaled - np.rint(scaled)) > tolerance * abs(scaled):

@@ -1,8 +1,9 @@
 """Running one task a shard on Dask, for several items at a time."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -21,22 +22,29 @@ Job = TypeVar("Job")
 Progress = Callable[[str, int, int], None]
 
 _MERGED_AT_ONCE = 8
+_TICK_SECONDS = 0.05
 
 
 @dataclass
 class Meter:
-    stage: str
-    total: int
     progress: Progress | None
+    _stage: str = ""
     _done: int = 0
+    _total: int = 0
+    _told: float = 0.0
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def add(self, done: int = 0, total: int = 0) -> None:
+    def begin(self, stage: str, total: int) -> None:
+        self._stage, self._done, self._total = stage, 0, total
+        self.add()
+
+    def add(self, done: int = 0, total: int = 0, least_wait: float = 0.0) -> None:
         with self._lock:
             self._done += done
-            self.total += total
-            if self.progress:
-                self.progress(self.stage, self._done, self.total)
+            self._total += total
+            if self.progress and (time.monotonic() >= self._told + least_wait or self._done == self._total):
+                self._told = time.monotonic()
+                self.progress(self._stage, self._done, self._total)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,13 @@ class Workers:
     meter: Meter
     _tasks: ThreadPoolExecutor
     _items: ThreadPoolExecutor
+    _stopping: threading.Event
+
+    def tick(self, done: int) -> None:
+        """For a long task to report its work. It raises if the run is being stopped."""
+        if self._stopping.is_set():
+            raise CancelledError
+        self.meter.add(done, least_wait=_TICK_SECONDS)
 
     def each_item(self, steer: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
         return list(self._items.map(steer, jobs))
@@ -56,6 +71,10 @@ class Workers:
     def once(self, task: Callable[[], Result]) -> Result:
         result: Result = self._compute([delayed(task)()], {})[0]
         return result
+
+    def each_number(self, task: Callable[[int], Result], count: int) -> list[Result]:
+        """For tasks that report their own work."""
+        return self._compute([delayed(task)(number) for number in range(count)], {})
 
     def each_shard(self, task: Callable[[int], Result], shards: Sequence[Box]) -> list[Result]:
         return self._compute(*self._graph(task, shards))
@@ -87,10 +106,11 @@ class Workers:
 def start_workers(threads: int, meter: Meter) -> Iterator[Workers]:
     """On leaving, however that happens, no task is still running."""
     tasks, items = (ThreadPoolExecutor(threads, "patchwell-task"), ThreadPoolExecutor(threads, "patchwell-item"))
-    meter.add()
+    stopping = threading.Event()
     try:
-        yield Workers(meter, tasks, items)
+        yield Workers(meter, tasks, items, stopping)
     finally:
+        stopping.set()
         items.shutdown(wait=False, cancel_futures=True)
         tasks.shutdown(cancel_futures=True)
         items.shutdown()

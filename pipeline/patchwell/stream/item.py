@@ -1,17 +1,21 @@
 """One volume or image of a dataset."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.geometry import triple
+from patchwell.errors import OptionError
+from patchwell.geometry import Box, Geometry, triple
 from patchwell.grid import Sides, per_axis
 from patchwell.lazy import lazy_property
 from patchwell.points import Points
 from patchwell.quantiles import Floats
 from patchwell.stats import Stats
-from patchwell.store.parts import Part, part_path
+from patchwell.store.images import Image
+from patchwell.store.parts import Part
+from patchwell.store.places import Places
 from patchwell.store.versions import Version
 from patchwell.store.voxels import VoxelReader
 from patchwell.wording import dimensions
@@ -26,9 +30,17 @@ class Item:
     def __repr__(self) -> str:
         return f"<Item {self.id!r}: {dimensions(self.shape)}, stored as {self.dtype}>"
 
-    @property
-    def _part(self) -> Part:
-        return self._reader.part(self._version.parts[self._row])
+    @lazy_property
+    def _place(self) -> tuple[Part, int]:
+        return self._version.images[self._row]
+
+    @lazy_property
+    def _geometry(self) -> Geometry:
+        return self._place[0].geometry(self._place[1])
+
+    def _field(self, name: str) -> Any:
+        part, row = self._place
+        return part.column(name)[row]
 
     @property
     def id(self) -> str:
@@ -36,23 +48,42 @@ class Item:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._part.geometry.shape
+        return self._geometry.shape
 
     @property
     def channels(self) -> int:
-        return self._part.geometry.channels
+        return self._geometry.channels
 
     @property
     def spacing(self) -> tuple[float, ...] | None:
         """The voxel size along each axis, if known."""
-        spacing = self._part.geometry.spacing
+        spacing = self._geometry.spacing
         return spacing.sizes if spacing else None
 
     @property
     def spacing_unit(self) -> str | None:
         """Such as `angstrom`, `nm`, `um` or `mm`, if known."""
-        spacing = self._part.geometry.spacing
+        spacing = self._geometry.spacing
         return spacing.unit if spacing else None
+
+    @property
+    def affine(self) -> Floats | None:
+        """Of a NIfTI or DICOM volume: from (x, y, z, 1) voxel indices to millimetres right, anterior and superior."""
+        part, _ = self._place
+        return np.array(part.affine) if isinstance(part, Image) and part.affine else None
+
+    @property
+    def label(self) -> int | float | None:
+        """A class id, or a number to regress on. None if the item has none."""
+        labels = self._version.labels
+        if labels is None or math.isnan(value := float(labels[self._row])):
+            return None
+        return int(value) if self._version.label_classes else value
+
+    @property
+    def fold(self) -> int:
+        """The fold in which the item is validated on; -1 if it always trains."""
+        return int(self._version.folds[self._row])
 
     @lazy_property
     def stats(self) -> Stats:
@@ -66,35 +97,58 @@ class Item:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The stored type. `read` always gives float32."""
-        return self._part.encoding.dtype
+        return self._place[0].storage.dtype
 
     @property
     def error(self) -> float:
         """The downcast's rms error over the std between the 0.1 and 99.9 percentiles; 0.0 if exact."""
-        return self._part.error
+        return float(self._field("error"))
 
     @property
     def zarr_path(self) -> str:
-        """The item as an OME-Zarr image, in which value = stored * `scale` + `offset`."""
-        return str(part_path(self._version.root, self._part.name))
+        """The item's OME-Zarr image, or the pack that holds it. In both, value = stored * `scale` + `offset`."""
+        return str(self._place[0].folder)
+
+    @property
+    def zarr_row(self) -> int | None:
+        """The item's row in its pack; None if it has an image of its own."""
+        return None if isinstance(self._place[0], Image) else self._place[1]
 
     @property
     def scale(self) -> Floats:
-        return self._part.encoding.scale.copy()
+        return np.array(self._field("scale"))
 
     @property
     def offset(self) -> Floats:
-        return self._part.encoding.offset.copy()
+        return np.array(self._field("offset"))
 
     def read(self, origin: Sides | None = None, size: Sides | None = None) -> NDArray[np.float32]:
         """A (C, *size) box in the source's units, by default from the first voxel to the last.
 
         Whatever lies outside the item is 0.
         """
-        part, ndim = self._part, len(self.shape)
-        start = per_axis("origin", 0 if origin is None else origin, ndim, positive=False)
+        return self._values(self._place, origin, size)
+
+    def read_mask(self, origin: Sides | None = None, size: Sides | None = None) -> NDArray[np.int32]:
+        """The class ids in a box, as (*size)."""
+        box = self._box(origin, size)
+        ids = self._reader.class_ids(*self._companion(self._version.masks, "mask", "masks"), box)
+        return ids.reshape(box.shape[-self._geometry.ndim :])
+
+    def read_paired(self, origin: Sides | None = None, size: Sides | None = None) -> NDArray[np.float32]:
+        """As `read`, of the paired image."""
+        return self._values(self._companion(self._version.paired, "paired image", "paired"), origin, size)
+
+    def _companion(self, places: Places, noun: str, option: str) -> tuple[Part, int]:
+        if place := places.at(self._row):
+            return place
+        raise OptionError(f"{self._version.root}: {self.id} has no {noun}; prepare the dataset with `{option}`")
+
+    def _values(self, place: tuple[Part, int], origin: Sides | None, size: Sides | None) -> NDArray[np.float32]:
+        values = self._reader.values(*place, self._box(origin, size))
+        return values.reshape(len(values), *values.shape[-self._geometry.ndim :])
+
+    def _box(self, origin: Sides | None, size: Sides | None) -> Box:
+        start = per_axis("origin", 0 if origin is None else origin, len(self.shape), positive=False)
         rest = [length - at for length, at in zip(self.shape, start, strict=True)]
-        sides = per_axis("size", rest if size is None else size, ndim)
-        out = np.empty((self.channels, *triple(sides)), np.float32)
-        self._reader.read(part, triple(start, z=0), part.encoding.to_values(), out)
-        return out.reshape(self.channels, *sides)
+        return Box(triple(start, z=0), triple(per_axis("size", rest if size is None else size, len(start))))

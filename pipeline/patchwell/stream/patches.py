@@ -87,8 +87,8 @@ class Patches:
         for volume, row, origin in zip(
             volumes, self._rows[places.items].tolist(), places.origins.tolist(), strict=True
         ):
-            part = self._reader.part(self._version.parts[row])
-            self._reader.read(part, triple(origin, z=0), self._normaliser.terms(part), volume)
-            if not part.all_finite:
+            part, at = self._version.images[row]
+            self._reader.read(part, at, triple(origin, z=0), self._normaliser.terms(part)[at], volume)
+            if not part.all_finite[at]:
                 np.copyto(volume, 0, where=~np.isfinite(volume))
         return images

@@ -59,8 +59,7 @@ def make_sampler(
         raise OptionError(f"sampler={name!r}: expected 'random', 'balanced' or 'grid'")
     if length > whole_grid:
         raise OptionError(f"length={length}: the grid has only {whole_grid:,} patches; a smaller `stride` gives more")
-    counts = grid.counts(shapes)
-    return GridSampler(length, shapes, grid, counts, np.append(0, counts.prod(axis=1).cumsum()), shuffle)
+    return GridSampler(length, shapes, grid, np.append(0, grid.counts(shapes).prod(axis=1).cumsum()), shuffle)
 
 
 @dataclass(frozen=True)
@@ -81,15 +80,17 @@ class RandomSampler:
 
 @dataclass(frozen=True)
 class BalancedSampler:
-    """A class, then one of its points, placed anywhere in the middle half of the patch.
+    """A class, then one of its points or mask voxels, placed anywhere in the middle half of the patch.
 
     Near a border the patch moves inward, so such points are drawn as often as the others.
     """
 
     background: RandomSampler
-    # The points, sorted by class, and where each class that has any begins.
+    # The points, sorted by class, and the weight of all before each.
     items: Integers
     voxels: Integers
+    cumulative_weights: NDArray[np.float64]
+    # Where each class that has any begins.
     class_starts: Integers
 
     @property
@@ -100,7 +101,10 @@ class BalancedSampler:
         grid, shapes = self.background.grid, self.background.shapes
         size = np.array(grid.size)
         classes = draws.below(_Purpose.CLASS, len(self.class_starts) - 1)
-        points = self.class_starts[classes] + draws.below(_Purpose.POINT, np.diff(self.class_starts)[classes])
+        first, stop = self.class_starts[classes], self.class_starts[classes + 1]
+        low, high = self.cumulative_weights[first], self.cumulative_weights[stop]
+        drawn = low + draws.uniform(_Purpose.POINT)[:, 0] * (high - low)
+        points = np.minimum(np.searchsorted(self.cumulative_weights, drawn, "right"), stop) - 1
         items = self.items[points]
         within = size // 4 + draws.below(_Purpose.JITTER, [size - 2 * (size // 4)])
         origins = np.clip(self.voxels[points] - within, 0, grid.last_origins(shapes[items]))
@@ -111,24 +115,26 @@ class BalancedSampler:
 
 def _balanced(version: Version, rows: Integers, grid: Grid, length: int) -> BalancedSampler:
     shapes = version.shapes[rows]
-    pieces = [np.empty((0, 2 + len(grid.size)), np.int64)]
-    for position, row in enumerate(rows.tolist()):
-        if points := version.points(row):
-            columns = np.column_stack([points.classes, np.full(len(points), position), nearest_voxels(points.coords)])
-            pieces.append(columns[inside(points.coords, shapes[position])])
-    table = np.concatenate(pieces)
-    if not len(table):
+    samples = version.index.mask_samples.take(rows)
+    columns = [samples.owners, *samples.columns.values()]
+    if "points" in version.tables:
+        points = version.all_points.take(rows)
+        owners, (coords, ids) = points.owners, points.columns.values()
+        within = inside(coords, shapes[owners])
+        more = owners[within], nearest_voxels(coords[within]), ids[within], np.ones(within.sum())
+        columns = list(map(np.concatenate, zip(columns, more, strict=True)))
+    order = np.argsort(columns[2], kind="stable")
+    items, voxels, classes, weights = (column[order] for column in columns)
+    if not len(items):
         raise OptionError(
-            f"{version.root}: sampler='balanced' needs points, and these items have none; "
-            "prepare the dataset with `points`, or use sampler='random'"
+            f"{version.root}: sampler='balanced' needs points or masks with a class in them, and these items have "
+            "none; prepare the dataset with `points` or `masks`, or use sampler='random'"
         )
-    table = table[np.argsort(table[:, 0], kind="stable")]
-    class_starts = np.append(np.unique(table[:, 0], return_index=True)[1], len(table))
+    class_starts = np.append(np.unique(classes, return_index=True)[1], len(items))
     # An item without a pick list may be full of particles, so it is no background.
-    weights = shapes.prod(axis=1) * version.labelled[rows]
-    return BalancedSampler(
-        RandomSampler(length, shapes, grid, weights.cumsum()), table[:, 1], table[:, 2:], class_starts
-    )
+    sizes = shapes.prod(axis=1) * (version.has_points | version.masks.found)[rows]
+    background = RandomSampler(length, shapes, grid, sizes.cumsum())
+    return BalancedSampler(background, items, voxels, np.append(0, weights.cumsum(dtype=np.float64)), class_starts)
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,6 @@ class GridSampler:
     length: int
     shapes: Integers
     grid: Grid
-    counts: Integers
     item_starts: Integers
     shuffle: bool
 
@@ -147,11 +152,7 @@ class GridSampler:
         if self.shuffle:
             rows = _order(draws.seed, draws.epoch, int(self.item_starts[-1]))[rows]
         items = np.searchsorted(self.item_starts, rows, "right") - 1
-        rest = rows - self.item_starts[items]
-        steps = np.empty_like(self.counts[items])
-        for axis in reversed(range(steps.shape[1])):
-            rest, steps[:, axis] = np.divmod(rest, self.counts[items, axis])
-        origins = np.minimum(steps * self.grid.stride, self.grid.last_origins(self.shapes[items]))
+        origins = self.grid.origins(self.shapes[items], rows - self.item_starts[items])
         return Places(items, origins, draws.samples < self.length)
 
 

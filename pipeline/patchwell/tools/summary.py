@@ -1,11 +1,18 @@
 """A dataset in a few figures, from its tables alone."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
-from patchwell.store.parts import part_path, read_part
-from patchwell.store.versions import Version
+from patchwell.store.images import Image
+from patchwell.store.ragged import Integers
+from patchwell.store.rows import UNITS
+from patchwell.store.versions import ROLES, Version
+from patchwell.units import Spacing, spacing_text
+from patchwell.wording import dimensions
+
+_MOST_KINDS = 20
 
 
 @dataclass(frozen=True)
@@ -17,7 +24,10 @@ class ItemSummary:
     spacing: tuple[float, ...] | None
     spacing_unit: str | None
     points: int | None
+    label: str | float | None
+    fold: int
     zarr_path: str
+    zarr_row: int | None
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,14 @@ class Summary:
     version: str
     source: str
     options: dict[str, object]
+    layout: str | None
+    item_count: int
     channels: int
+    # How many items have each, for the commonest few.
+    shapes: dict[str, int]
+    spacings: dict[str, int]
+    dtypes: dict[str, int]
+    compression: list[str]
     source_bytes: int
     stored_bytes: int
     worst_error: float
@@ -39,41 +56,45 @@ class Summary:
     patch: tuple[int, ...]
     stride: tuple[int, ...]
     patches: int
-    # The number of points of each class, in the order of their ids from 1.
+    # By class, in the order of the ids: points and mask voxels from 1, and items by their label from 0.
     points: dict[str, int]
+    mask_voxels: dict[str, int]
+    labels: dict[str, int]
+    labelled: int
+    paired: int
+    # The items in each.
+    folds: dict[str, int]
+    groups: int
+    skipped: list[dict[str, str]]
     items: list[ItemSummary]
 
 
-def summarise(version: Version) -> Summary:
-    parts = [read_part(version.root, name) for name in version.parts]
-    stats = version.stats(np.arange(len(parts)))
-    by_class = np.zeros(len(version.classes), np.int64)
-    items = []
-    for row, part in enumerate(parts):
-        points, spacing = version.points(row), part.geometry.spacing
-        if points:
-            by_class += np.bincount(points.classes, minlength=len(by_class))
-        items.append(
-            ItemSummary(
-                version.ids[row],
-                part.geometry.shape,
-                part.encoding.dtype.name,
-                part.error,
-                spacing.sizes if spacing else None,
-                spacing.unit if spacing else None,
-                None if points is None else len(points),
-                str(part_path(version.root, part.name)),
-            )
-        )
+def summarise(version: Version, most_items: int | None = None) -> Summary:
+    images, stats = version.images, version.stats(np.arange(version.size))
+    roles = [version.places(role) for role in ROLES]
+    dtypes, compression = Counter[str](), set()
+    for part, items, _ in images.by_part():
+        dtypes[part.storage.dtype.name] += len(items)
+        compression.add(part.storage.compression)
+    spacings = _commonest(np.column_stack([images.column("spacing"), images.column("unit")]))
+    labels = np.empty(0) if version.labels is None else version.labels[~np.isnan(version.labels)]
+    samples = version.index.mask_samples.columns
+    has_masks, has_points = "mask" in version.tables, "points" in version.tables
     return Summary(
         path=str(version.root),
         version=version.name,
         source=version.source,
         options=version.options,
+        layout=version.layout,
+        item_count=version.size,
         channels=version.channels,
-        source_bytes=sum(part.source_bytes for part in parts),
-        stored_bytes=sum(part.stored_bytes for part in parts),
-        worst_error=max(part.error for part in parts),
+        shapes={dimensions(shape): count for shape, count in _commonest(version.shapes)},
+        spacings={spacing_text(_spacing(row)): count for row, count in spacings},
+        dtypes=dict(dtypes.most_common()),
+        compression=sorted(compression),
+        source_bytes=sum(int(places.column("source_bytes").sum()) for places in roles),
+        stored_bytes=sum(part.stored_bytes for places in roles for part, _, _ in places.by_part()),
+        worst_error=float(max(places.column("error").max() for places in (images, version.paired))),
         mean=stats.mean.tolist(),
         std=stats.std.tolist(),
         min=stats.min.tolist(),
@@ -81,6 +102,47 @@ def summarise(version: Version) -> Summary:
         patch=version.grid.size,
         stride=version.grid.stride,
         patches=int(version.grid.counts(version.shapes).prod(axis=1).sum()),
-        points=dict(zip(version.classes[1:], by_class[1:].tolist(), strict=True)),
-        items=items,
+        points=_by_class(version.classes, version.all_points.columns["classes"], 1) if has_points else {},
+        mask_voxels=_by_class(version.classes, samples["class"], 1, samples["weight"]) if has_masks else {},
+        labels=_by_class(version.label_classes, labels.astype(np.int64), 0) if version.label_classes else {},
+        labelled=len(labels),
+        paired=int(version.paired.found.sum()),
+        folds={str(fold): int((version.folds == fold).sum()) for fold in version.folding.numbers},
+        groups=len(np.unique(version.groups)),
+        skipped=[{"name": name, "cause": cause} for name, cause in version.skipped[:most_items]],
+        items=[_item(version, row) for row in range(version.size)[:most_items]],
+    )
+
+
+def _spacing(row: list[float]) -> Spacing | None:
+    return Spacing(tuple(row[:-1]), UNITS[int(row[-1])]) if all(row[:-1]) else None
+
+
+def _commonest(rows: Integers) -> list[tuple[list[float], int]]:
+    kinds, counts = np.unique(rows, axis=0, return_counts=True)
+    order = np.argsort(-counts, kind="stable")[:_MOST_KINDS]
+    return list(zip(kinds[order].tolist(), counts[order].tolist(), strict=True))
+
+
+def _by_class(names: tuple[str, ...], ids: Integers, first: int, weights: Integers | None = None) -> dict[str, int]:
+    counts = np.bincount(ids, weights, len(names)).round().astype(np.int64).tolist()
+    return dict(zip(names[first:], counts[first:], strict=True))
+
+
+def _item(version: Version, row: int) -> ItemSummary:
+    part, at = version.images[row]
+    geometry, points = part.geometry(at), version.points(row)
+    label = None if version.labels is None or np.isnan(version.labels[row]) else float(version.labels[row])
+    return ItemSummary(
+        version.ids[row],
+        geometry.shape,
+        part.storage.dtype.name,
+        float(part.column("error")[at]),
+        geometry.spacing.sizes if geometry.spacing else None,
+        geometry.spacing.unit if geometry.spacing else None,
+        None if points is None else len(points),
+        version.label_classes[int(label)] if label is not None and version.label_classes else label,
+        int(version.folds[row]),
+        str(part.folder),
+        None if isinstance(part, Image) else at,
     )

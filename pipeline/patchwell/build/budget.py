@@ -1,0 +1,59 @@
+"""Sharing `memory` between the list of items and the threads."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from dask.system import CPU_COUNT
+
+from patchwell.errors import OptionError
+from patchwell.geometry import round_up
+from patchwell.options import Options
+from patchwell.units import format_bytes
+
+# Python with numba, Dask and the readers loaded.
+_RESIDENT_AT_REST = 320_000_000
+# What a thread needs to index, even if there is nothing to convert.
+_LEAST_A_THREAD = 24_000_000
+_BYTES_A_FILE = 600
+_BYTES_AN_ITEM = 800
+_BYTES_A_PATCH = 60
+
+
+@dataclass
+class Budget:
+    options: Options
+    # What the caller's own machinery takes.
+    reserved: int
+    files: int = 0
+    items: int = 0
+    patches: int = 0
+
+    @property
+    def at_rest(self) -> int:
+        listed = self.files * _BYTES_A_FILE + self.items * _BYTES_AN_ITEM + self.patches * _BYTES_A_PATCH
+        return _RESIDENT_AT_REST + self.reserved + listed
+
+    @property
+    def available(self) -> int:
+        return self.options.memory - self.at_rest
+
+    def admit(self, items: int = 0, *, files: int = 0, patches: int = 0) -> None:
+        """Refuses entries before they take any memory."""
+        self.items, self.files, self.patches = self.items + items, self.files + files, self.patches + patches
+        # Each file is an item at least, which makes for one refusal and not a second at the next try.
+        coming = max(self.files - self.items, 0) * _BYTES_AN_ITEM
+        if self.at_rest - _RESIDENT_AT_REST - self.reserved + coming > max(self.options.memory // 100, self._room):
+            what = f"{self.patches:,} patches" if patches else f"{max(self.items, self.files):,} images and masks"
+            mend = "; or take a larger `stride`" if patches else ""
+            raise OptionError(f"listing {what} needs {self.enough(coming + 4 * _LEAST_A_THREAD)}{mend}")
+
+    @property
+    def _room(self) -> int:
+        return self.options.memory - _RESIDENT_AT_REST - self.reserved - _LEAST_A_THREAD
+
+    def enough(self, cost: int) -> str:
+        return f"memory={format_bytes(round_up(self.at_rest + cost, 100_000_000)).replace(' ', '')}"
+
+    def threads(self, costs: Iterable[int]) -> int:
+        """As many of those asked for as can each do the costliest work."""
+        return max(min(self.options.workers or CPU_COUNT, self.available // max(_LEAST_A_THREAD, *costs, 0)), 1)

@@ -1,0 +1,39 @@
+"""Reporting every bad input of a run at once."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from patchwell.errors import SourceError
+from patchwell.sources.header import UnreadableError
+from patchwell.sources.opening import Fault
+from patchwell.sources.source import Source
+
+_MOST_SHOWN = 1000
+
+
+def one_error(faults: Iterable[Fault], can_skip: bool) -> SourceError:
+    messages = list(dict.fromkeys(fault.message for fault in faults))
+    if len(messages) == 1:
+        return SourceError(messages[0])
+    mend = "`exclude` leaves files out" + (", and on_error=skip publishes the rest" if can_skip else "")
+    more = [f"and {len(messages) - _MOST_SHOWN:,} more"] if len(messages) > _MOST_SHOWN else []
+    return SourceError(
+        "\n  ".join([f"{len(messages):,} inputs can't be used ({mend}):", *messages[:_MOST_SHOWN], *more])
+    )
+
+
+@contextmanager
+def along_with(faults: Sequence[Fault]) -> Iterator[None]:
+    """An error that ends the run may only follow from the bad files so far, so it names them too."""
+    try:
+        yield
+    except SourceError as error:
+        raise one_error([*faults, Fault("", str(error))], can_skip=False) from error.__cause__
+
+
+@contextmanager
+def blaming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        raise source.fault(str(error)) from None

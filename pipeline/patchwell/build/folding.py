@@ -1,0 +1,83 @@
+"""A run's folds: groups are settled while planning, and dealt out once the classes are known."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchwell.build.items import NEW, Items
+from patchwell.errors import SourceError
+from patchwell.labels import folds
+from patchwell.labels.item_labels import ItemLabels
+from patchwell.options import Options
+from patchwell.store.ragged import Integers
+from patchwell.store.versions import Folding, Version
+
+_USUAL_FOLDS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    folding: Folding
+    groups: NDArray[np.uint64]
+    # The folds that a table gives or that items had before; UNASSIGNED for the rest.
+    fixed: NDArray[np.int16]
+    notes: list[str]
+
+    def take(self, items: Integers) -> "Grouping":
+        return replace(self, groups=self.groups[items], fixed=self.fixed[items])
+
+    def assign(self, ids: Sequence[str], strata: Integers) -> NDArray[np.int16]:
+        return folds.assign_folds(ids, self.groups, strata, self.fixed, self.folding.numbers, self.folding.seed)
+
+
+def group_items(items: Items, labels: ItemLabels, options: Options, previous: Version | None) -> Grouping:
+    column = labels.folds if options.folds is None else None
+    numbers = sorted({fold for fold in (column or {}).values() if fold >= 0})
+    column, count = (column, None) if numbers else (None, options.folds or _USUAL_FOLDS)
+    salt = previous.folding.salt if previous else secrets.token_hex(16)
+    folding = Folding(numbers or list(range(count or 0)), count, options.group_by, options.seed, salt)
+    groups = _groups(items, labels, folding, previous)
+
+    fixed = np.array([(column or {}).get(item, folds.UNASSIGNED) for item in items.ids], np.int16)
+    if len(clash := folds.parted(groups, fixed)):
+        raise SourceError(
+            f"{options.labels}: its fold column parts {' and '.join(items.ids[at] for at in clash)}, which are of one "
+            "group; mend it, choose other groups with `group_by`, or pass `folds` to have new folds made"
+        )
+    notes = ["`folds` was given, so the table's fold column is not used"] if labels.folds and options.folds else []
+    if previous and replace(previous.folding, numbers=folding.numbers) != folding:
+        notes.append("the folds were assigned anew, since `folds`, `group_by`, `seed` or the fold column changed")
+    elif previous:
+        before = previous.folds[items.stored_rows]
+        # An item that has changed its group follows the new one.
+        stays = (items.stored_rows != NEW) & (previous.groups[items.stored_rows] == groups)
+        stays &= np.isin(before, folding.numbers) & ~np.isin(groups, groups[fixed != folds.UNASSIGNED])
+        fixed = np.where(stays, before, fixed)
+    return Grouping(folding, groups, fixed, notes)
+
+
+def _groups(items: Items, labels: ItemLabels, folding: Folding, previous: Version | None) -> NDArray[np.uint64]:
+    sources = items.sources["image"]
+    # What a missing source said of its group is known only from the stored digest.
+    inherits = previous is not None and previous.folding.group_by == folding.group_by
+    own = [at for at, source in enumerate(sources) if source or not inherits]
+    if folding.group_by:
+        names = folds.groups_by(folding.group_by, [items.ids[at] for at in own], labels.groups)
+    else:
+        names = [folds.natural_group(source) if (source := sources[at]) else items.ids[at] for at in own]
+    groups = previous.groups[items.stored_rows] if previous else np.zeros(len(sources), np.uint64)
+    groups[own] = np.fromiter((folds.group_digest(name, folding.salt) for name in names), np.uint64)
+    return groups
+
+
+def rarest_classes(items: Integers, classes: Integers, count: int) -> Integers:
+    """For each item, the class that the fewest items have among its own; 0 if it has none."""
+    items, classes = np.divmod(np.unique(items * 2**16 + classes), 2**16)
+    order = np.lexsort([classes, np.bincount(classes)[classes], items])
+    firsts = order[np.flatnonzero(np.diff(items[order], prepend=-1))]
+    strata = np.zeros(count, np.int64)
+    strata[items[firsts]] = classes[firsts]
+    return strata

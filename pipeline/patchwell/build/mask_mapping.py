@@ -1,0 +1,105 @@
+"""One mapping from mask values to class ids for the whole dataset, made before any mask is written."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from patchwell.build.blocks import Blocks
+from patchwell.build.faults import blaming
+from patchwell.build.items import mask_key
+from patchwell.build.jobs import Faults, Job, make_jobs, readable, run_jobs
+from patchwell.build.masking import MaskWork, meanings_of, survey_mask
+from patchwell.build.packing import read_rows
+from patchwell.build.plan import Flags, Plan
+from patchwell.build.workers import Workers
+from patchwell.errors import SourceError
+from patchwell.labels.mask_values import MaskClasses, Meanings, mask_classes
+from patchwell.sources.header import shared
+from patchwell.sources.source import Source
+from patchwell.store.places import Places
+from patchwell.store.ragged import Integers
+from patchwell.store.rows import MaskIds
+
+
+@dataclass(frozen=True, eq=False)
+class MaskMapping:
+    classes: MaskClasses
+    # Of each usable item's mask, with its class ids.
+    keys: Integers
+    # For the masks that no finished part holds, by the item's position.
+    work: dict[int, MaskWork]
+    faults: Faults
+
+
+def map_masks(plan: Plan, workers: Workers) -> MaskMapping:
+    """Masks that were stored before are read again only if their ids change."""
+    source_keys, meanings = plan.items.keys["mask"], dict[int, Meanings]()
+    values = dict(_stored_values(plan.catalogue.masks(np.where(plan.usable, source_keys, 0), "source_key")))
+    faults = _survey(plan, workers, plan.pending["mask"], meanings)
+    values |= {at: shared(tuple(sorted(set(one.values)))) for at, one in meanings.items()}
+    kept = dict(
+        _stored_values(plan.catalogue.masks(np.where(plan.usable, 0, plan.items.stored_keys("mask", plan.previous))))
+    )
+    classes = mask_classes({*values.values(), *kept.values()}, plan.annotations.chosen, _known(plan, bool(kept)))
+
+    @cache
+    def ids_of(held: tuple[int, ...]) -> MaskIds:
+        return MaskIds(held, tuple(classes.ids[value] for value in held))
+
+    keys = np.zeros_like(source_keys)
+    for at, held in values.items():
+        if held in classes.refused:
+            faults[at] = str(plan.items.source("mask", at).fault(classes.refused[held]))
+        else:
+            keys[at] = mask_key(source_keys[at], ids_of(held))
+    pending = (keys != 0) & ~plan.catalogue.masks(keys).found
+    faults |= _survey(plan, workers, pending & ~plan.pending["mask"], meanings)
+    todo = (at for at in np.flatnonzero(pending).tolist() if at not in faults)
+    work = {at: MaskWork(int(keys[at]), int(source_keys[at]), meanings[at], ids_of(values[at])) for at in todo}
+    return MaskMapping(classes, keys, work, faults)
+
+
+def _stored_values(masks: Places) -> Iterator[tuple[int, tuple[int, ...]]]:
+    for part, items, rows in masks.by_part():
+        yield from zip(items.tolist(), (shared(part.mask_ids(row).values) for row in rows.tolist()), strict=True)
+
+
+def _known(plan: Plan, keeps_masks: bool) -> MaskClasses:
+    """The stored ids hold, unless other classes are chosen or all the masks are others."""
+    previous, now = plan.previous, plan.settings.to_store
+    if previous is None or previous.options.get("classes") != now.get("classes"):
+        return MaskClasses((), {}, {})
+    if "mask" in previous.tables and previous.options.get("masks") != now.get("masks") and not keeps_masks:
+        return MaskClasses((), {}, {})
+    return MaskClasses(previous.classes, previous.mask_ids, {})
+
+
+def _survey(plan: Plan, workers: Workers, pending: Flags, meanings: dict[int, Meanings]) -> Faults:
+    def of_pack(job: Job, sources: list[Source | SourceError]) -> Faults:
+        faults = {at: str(one) for at, one in zip(job.items, sources, strict=True) if isinstance(one, SourceError)}
+        masks = {at: one for at, one in zip(job.items, sources, strict=True) if isinstance(one, Source)}
+        for (at, mask), values in zip(masks.items(), read_rows(list(masks.values()), plan.share), strict=True):
+            try:
+                if isinstance(values, SourceError):
+                    faults[at] = str(values)
+                else:
+                    with blaming(mask):
+                        meanings[at] = meanings_of(mask, values)
+            except SourceError as error:
+                faults[at] = str(error)
+            workers.tick(mask.geometry.voxels)
+        return faults
+
+    def run(job: Job, sources: list[Source | SourceError]) -> Faults:
+        if job.packed:
+            return workers.once(partial(of_pack, job, sources))
+        with blaming(mask := readable(sources[0])):
+            meanings[job.items[0]] = survey_mask(Blocks.within(plan.share, mask), workers)
+        return {}
+
+    jobs = make_jobs(plan, {"mask": pending})
+    if jobs:
+        workers.meter.begin("Reading masks", sum(one.geometry.voxels for job in jobs for one in job.sources(plan)))
+    return run_jobs(plan, workers, jobs, run)

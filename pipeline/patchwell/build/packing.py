@@ -1,0 +1,146 @@
+"""Converting small items, one whole item at a time, into packs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchwell.build.describe import Histogram, describe, is_counted
+from patchwell.build.downcast import downcast, encode
+from patchwell.build.items import origin_of
+from patchwell.build.masking import MaskWork, mask_fields
+from patchwell.errors import SourceError
+from patchwell.options import Options
+from patchwell.sources.formats import naming
+from patchwell.sources.header import PIECE_BYTES, UnreadableError
+from patchwell.sources.picture import Picture
+from patchwell.sources.source import Source, read_whole
+from patchwell.store.layout import Layout
+from patchwell.store.packs import PackWriter, common_shape, ragged_chunk
+from patchwell.store.storage import Storage
+
+# A histogram takes megabytes for each channel.
+_MOST_HISTOGRAM_CHANNELS = 16
+# The rows of a stack that are read together, a pack's columns, and its histograms.
+_FIXED_BYTES = PIECE_BYTES + 24_000_000
+
+
+def pack_cost(source: Source) -> int:
+    """The bytes that a thread needs for one item: to read it, or then for its copies and its sorted values."""
+    values, itemsize = source.geometry.values, source.dtype.itemsize
+    reading = source.read_overhead + values * source.bytes_a_value
+    return _FIXED_BYTES + max(reading, values * (5 * itemsize + (0 if is_counted(source.dtype) else 20)))
+
+
+@dataclass
+class Packed:
+    names: list[str] = field(default_factory=list)
+    # By position in the job.
+    faults: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class PackJob:
+    """Items of one kind. Those that end up in different types go to different packs."""
+
+    root: Path
+    sources: Sequence[Source | SourceError]
+    keys: Sequence[int]
+    compression: str
+    options: Options
+    # The bytes that the thread may use.
+    share: int
+    # For a job of masks.
+    masks: Sequence[MaskWork] | None = None
+
+    def run(self, tick: Callable[[int], None]) -> Packed:
+        packed = Packed(faults={at: str(one) for at, one in enumerate(self.sources) if isinstance(one, SourceError)})
+        readable = {at: one for at, one in enumerate(self.sources) if isinstance(one, Source)}
+        if not readable:
+            return packed
+        with ExitStack() as stack:
+            packs = _Packs(self, list(readable.values()), stack)
+            for (at, source), content in zip(readable.items(), self._read(list(readable.values())), strict=True):
+                try:
+                    if isinstance(content, SourceError):
+                        packed.faults[at] = str(content)
+                    elif self.masks:
+                        packs.add_mask(source, self.masks[at], content[0])
+                    else:
+                        packs.add_image(source, self.keys[at], *content)
+                except UnreadableError as error:
+                    packed.faults[at] = str(source.fault(str(error)))
+                del content  # Before the next is read.
+                tick(source.geometry.voxels)
+            packed.names = packs.finish()
+        return packed
+
+    def _read(self, sources: Sequence[Source]) -> Iterator[tuple[NDArray[Any], bytes | None] | SourceError]:
+        """Each item's values, and its file if that is to be kept."""
+        if self.compression == "source":
+            return map(_read_file, sources)
+        return map(lambda one: one if isinstance(one, SourceError) else (one, None), read_rows(sources, self.share))  # noqa: C417
+
+
+def read_rows(sources: Sequence[Source], share: int) -> Iterator[NDArray[Any] | SourceError]:
+    return read_whole(sources, PIECE_BYTES + max(share - pack_cost(sources[0]), 0) if sources else 0)
+
+
+def _read_file(source: Source) -> tuple[NDArray[Any], bytes] | SourceError:
+    """The figures must be those of the very bytes that are stored."""
+    assert isinstance(source.array, Picture)
+    try:
+        with naming(source.file.path):
+            data = source.array.path.read_bytes()
+            return source.array.decode(data).transpose(2, 0, 1)[:, None], data
+    except SourceError as error:
+        return error
+
+
+class _Packs:
+    def __init__(self, job: PackJob, sources: Sequence[Source], stack: ExitStack) -> None:
+        self._job, self._stack, self._capacity = job, stack, len(sources)
+        self._options = job.options.model_copy(update={"dtype": "keep"}) if job.compression == "source" else job.options
+        shapes, first = np.array([source.geometry.shape for source in sources]), sources[0].geometry
+        self._shape = common_shape(shapes)
+        chunk = Layout.choose(first, first.extent).chunk if self._shape else ragged_chunk(shapes)
+        channels = 1 if job.masks else first.channels
+        self._storage = Storage(first.ndim, channels, np.dtype(np.uint8), chunk, job.compression, bool(job.masks))
+        self._writers: dict[np.dtype[Any], PackWriter] = {}
+        self._histograms: dict[np.dtype[Any], Histogram] = {}
+
+    def _writer(self, dtype: np.dtype[Any]) -> PackWriter:
+        if dtype not in self._writers:
+            writer = PackWriter(self._job.root, replace(self._storage, dtype=dtype), self._capacity, self._shape)
+            self._stack.callback(writer.close)
+            self._writers[dtype] = writer
+        return self._writers[dtype]
+
+    def add_mask(self, source: Source, work: MaskWork, values: NDArray[Any]) -> None:
+        writer = self._writer(work.dtype)
+        writer.add(mask_fields(source, work), writer.storage.chunked(work.class_ids(values)), work.ids)
+
+    def add_image(self, source: Source, key: int, values: NDArray[Any], file: bytes | None) -> None:
+        values = np.require(values, source.dtype, ["C", "W"])
+        described = describe(values, self._options.clip)
+        stored, figures = downcast(source, described.measured, self._options, lambda one: encode(values, one))
+        # As distances from the mean, float32 keeps their digits.
+        with np.errstate(over="ignore"):
+            knots = (described.knots - figures.moments.mean[:, None]).astype(np.float32)
+        writer = self._writer(stored.dtype)
+        fields = origin_of(source, key).fields() | figures.fields() | {"knots": knots}
+        writer.add(fields, writer.storage.chunked(stored) if file is None else file)
+        if len(values) <= _MOST_HISTOGRAM_CHANNELS:
+            if stored.dtype not in self._histograms:
+                self._histograms[stored.dtype] = Histogram(described)
+            self._histograms[stored.dtype].add(described)
+
+    def finish(self) -> list[str]:
+        return [
+            writer.finish(self._histograms[dtype].quantiles() if dtype in self._histograms else ())
+            for dtype, writer in self._writers.items()
+        ]

@@ -1,0 +1,58 @@
+"""The options that a run goes by: those given, then those stored, then a known layout's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from patchwell.errors import OptionError
+from patchwell.options import Options, parse_options, with_paths_from
+from patchwell.sources.layouts import KnownLayout, known_layout
+from patchwell.store.versions import Version
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    # What the next run inherits.
+    to_store: dict[str, Any]
+    layout: KnownLayout | None
+    # The options that the layout supplied.
+    filled: dict[str, Any]
+
+    @property
+    def notes(self) -> list[str]:
+        filled = ", ".join(f"{name}={_shown(value)}" for name, value in self.filled.items())
+        return [f"{self.layout.name} layout" + (f", which sets {filled}" if filled else "")] if self.layout else []
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{name}={length}" for name, length in value.items())
+    return ",".join(value) if isinstance(value, list) else str(value)
+
+
+def settle(source: Path, given: Options, previous: Version | None) -> Settings:
+    named = with_paths_from("", given).model_dump(exclude_unset=True)
+    own = parse_options({**(previous.options if previous else {}), **named})
+    layout = known_layout(source, own)
+    offered = dict(layout.options) if layout else {}
+    if _changes_values(own):
+        offered.pop("compression", None)
+    options = parse_options(offered | own.model_dump(exclude_unset=True))
+    if options.resample and options.resize:
+        raise OptionError("`resample` and `resize` both set the new grid; give one, and reset the other to none")
+    if options.compression == "source" and _changes_values(options):
+        raise OptionError(
+            "compression=source keeps each file's bytes, which `resample`, `resize`, `clip` and `dtype` would change; "
+            "use compression=none or zstd"
+        )
+    plain = options.model_dump(mode="json")
+    # A default is stored only where it overrules the layout.
+    kept = set(own.model_dump(exclude_defaults=True)) | (own.model_fields_set & set(offered))
+    # Inherited, one clean-up would have every later run drop items whenever a mount is lost.
+    to_store = {name: value for name, value in plain.items() if name in kept and name != "remove_missing"}
+    return Settings(options, to_store, layout, {name: plain[name] for name in offered if name not in kept})
+
+
+def _changes_values(options: Options) -> bool:
+    return bool(options.resample or options.resize or options.clip or options.dtype not in ("auto", "keep"))

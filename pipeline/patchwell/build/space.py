@@ -1,0 +1,74 @@
+"""How much disk a run will take."""
+
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from patchwell.build.items import compression_of
+from patchwell.build.scratch import streams_of
+from patchwell.errors import DatasetError
+from patchwell.options import Options
+from patchwell.sources.source import Source
+from patchwell.units import format_bytes
+
+# zstd rarely gains more than this on images, so a run that is short by more is refused.
+_BEST_ZSTD_GAIN = 4
+
+
+def plain_bytes(source: Source, role: str, options: Options) -> int:
+    """What an item is likely to take, before any zstd and without leaving out a mask's empty chunks."""
+    if compression_of(source, role, options) == "source":
+        return source.size
+    if role == "mask":
+        return source.geometry.voxels
+    named = source.dtype if options.dtype in ("auto", "keep") else np.dtype(options.dtype)
+    return source.geometry.values * (min(named.itemsize, 2) if options.dtype == "auto" else named.itemsize)
+
+
+@dataclass(frozen=True)
+class Space:
+    # What the new parts will take if nothing compresses, and the least that they can be expected to.
+    likely: int
+    least: int
+    # For unpacking compressed sources, during the run only.
+    scratch: int
+    free: int
+    # The options that would make it smaller.
+    advice: tuple[str, ...]
+
+    @property
+    def shortage(self) -> str | None:
+        if self.least + self.scratch <= self.free:
+            return None
+        unpacking = f" and {format_bytes(self.scratch)} to unpack sources" if self.scratch else ""
+        return (
+            f"the run needs about {format_bytes(self.likely)}{unpacking}, but the disk has {format_bytes(self.free)} "
+            f"free; choose another OUTPUT, or shrink it with {', '.join(self.advice)}"
+        )
+
+    def check(self, output: Path) -> None:
+        if self.shortage:
+            raise DatasetError(f"{output}: {self.shortage}")
+
+
+def estimate(output: Path, work: Iterable[tuple[str, Source]], options: Options, threads: int) -> Space:
+    likely, least, sources = 0, 0, []
+    for role, source in work:
+        size, compression = plain_bytes(source, role, options), compression_of(source, role, options)
+        likely += 0 if role == "mask" and compression == "zstd" else size
+        least += 0 if role == "mask" else size // _BEST_ZSTD_GAIN if compression == "zstd" else size
+        sources.append(source)
+    advice = {
+        "compression=source": options.compression != "source"
+        and any(one.is_picture and not one.regrid for one in sources),
+        "compression=zstd": options.compression == "none",
+        "dtype=auto": options.dtype in ("keep", "float32"),
+        "dtype=uint8 (with `clip` and a larger `max_error`)": any(one.dtype.itemsize > 1 for one in sources),
+        "`resample`, `resize`, `include` or `exclude`": True,
+    }
+    scratch = sum(sorted(stream.nbytes for stream in streams_of(sources))[-threads:])
+    free = shutil.disk_usage(next(folder for folder in (output, *output.parents) if folder.exists())).free
+    return Space(likely, least, scratch, free, tuple(option for option, helps in advice.items() if helps))
