@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from patchwell.store.packs import PACK_BYTES, PACK_ROWS, Pack, PackWriter, common_shape
+from patchwell.store.packs import PACK_BYTES, PACK_ROWS, Pack, PackWriter, pack_chunk
 from patchwell.store.places import Places
 from patchwell.store.ragged import Integers
 
@@ -26,7 +27,7 @@ def thin_packs(places: Places) -> Iterator[Live]:
     by_storage = defaultdict(list)
     for part, _, rows in places.by_part():
         if isinstance(part, Pack):
-            by_storage[part.storage].append((part, rows))
+            by_storage[replace(part.storage, chunk=(1, 1, 1))].append((part, rows))
     for packs in by_storage.values():
         small = [pack for pack, rows in packs if _fullness(pack, rows) < _SMALL_SHARE]
         group: Live = []
@@ -48,7 +49,7 @@ def _fullness(pack: Pack, rows: Integers) -> float:
 def compact(root: Path, tick: Callable[[int], None], group: Live) -> str:
     """Returns the new pack's name. It has no histogram, so percentiles come from its items' knots."""
     shapes = np.concatenate([pack.column("shape")[rows] for pack, rows in group])
-    with closing(PackWriter(root, group[0][0].storage, len(shapes), common_shape(shapes))) as writer:
+    with closing(PackWriter(root, replace(group[0][0].storage, chunk=pack_chunk(shapes)), shapes)) as writer:
         for pack, rows in group:
             stretches = np.flatnonzero(np.diff(pack.nominal_bytes[rows].cumsum() // _MAPPED_BYTES)) + 1
             for stretch in np.split(rows, stretches):

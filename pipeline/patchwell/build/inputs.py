@@ -92,7 +92,7 @@ def _exclude_series(images: dict[str, Source], idle: list[str], options: Options
 
 def _doubts(files: list[Found], companions: list[Companions], idle: list[str], options: Options) -> Iterator[str]:
     if idle:
-        yield f"{some(idle)} of `include` or `exclude` matched no file"
+        yield f"no file matches {some(idle)}"
     masks = [] if companions else [file.relative for file in files if _MASK_LIKE.search(file.relative)]
     if 0 < len(masks) < len(files) and options.labels is None:
         yield f"{some(masks, 2)} were read as images; if they are masks, pass `masks` or `exclude`"

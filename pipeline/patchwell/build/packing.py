@@ -19,8 +19,7 @@ from patchwell.sources.formats import naming
 from patchwell.sources.header import PIECE_BYTES, UnreadableError
 from patchwell.sources.picture import Picture
 from patchwell.sources.source import Source, read_whole
-from patchwell.store.layout import Layout
-from patchwell.store.packs import PackWriter, common_shape, ragged_chunk
+from patchwell.store.packs import PackWriter, pack_chunk
 from patchwell.store.storage import Storage
 
 # A histogram takes megabytes for each channel.
@@ -83,11 +82,15 @@ class PackJob:
         """Each item's values, and its file if that is to be kept."""
         if self.compression == "source":
             return map(_read_file, sources)
-        return map(lambda one: one if isinstance(one, SourceError) else (one, None), read_rows(sources, self.share))  # noqa: C417
+        return map(_without_file, read_rows(sources, self.share))
 
 
 def read_rows(sources: Sequence[Source], share: int) -> Iterator[NDArray[Any] | SourceError]:
     return read_whole(sources, PIECE_BYTES + max(share - pack_cost(sources[0]), 0) if sources else 0)
+
+
+def _without_file(values: NDArray[Any] | SourceError) -> tuple[NDArray[Any], None] | SourceError:
+    return values if isinstance(values, SourceError) else (values, None)
 
 
 def _read_file(source: Source) -> tuple[NDArray[Any], bytes] | SourceError:
@@ -103,26 +106,24 @@ def _read_file(source: Source) -> tuple[NDArray[Any], bytes] | SourceError:
 
 class _Packs:
     def __init__(self, job: PackJob, sources: Sequence[Source], stack: ExitStack) -> None:
-        self._job, self._stack, self._capacity = job, stack, len(sources)
+        self._job, self._stack = job, stack
         self._options = job.options.model_copy(update={"dtype": "keep"}) if job.compression == "source" else job.options
-        shapes, first = np.array([source.geometry.shape for source in sources]), sources[0].geometry
-        self._shape = common_shape(shapes)
-        chunk = Layout.choose(first, first.extent).chunk if self._shape else ragged_chunk(shapes)
-        channels = 1 if job.masks else first.channels
+        self._shapes, first = np.array([source.geometry.shape for source in sources]), sources[0].geometry
+        chunk, channels = pack_chunk(self._shapes), 1 if job.masks else first.channels
         self._storage = Storage(first.ndim, channels, np.dtype(np.uint8), chunk, job.compression, bool(job.masks))
         self._writers: dict[np.dtype[Any], PackWriter] = {}
         self._histograms: dict[np.dtype[Any], Histogram] = {}
 
     def _writer(self, dtype: np.dtype[Any]) -> PackWriter:
         if dtype not in self._writers:
-            writer = PackWriter(self._job.root, replace(self._storage, dtype=dtype), self._capacity, self._shape)
+            writer = PackWriter(self._job.root, replace(self._storage, dtype=dtype), self._shapes)
             self._stack.callback(writer.close)
             self._writers[dtype] = writer
         return self._writers[dtype]
 
     def add_mask(self, source: Source, work: MaskWork, values: NDArray[Any]) -> None:
-        writer = self._writer(work.dtype)
-        writer.add(mask_fields(source, work), writer.storage.chunked(work.class_ids(values)), work.ids)
+        ids = work.class_ids(values)  # First, so that a bad mask opens no pack.
+        self._writer(work.dtype).add(mask_fields(source, work), ids, work.ids)
 
     def add_image(self, source: Source, key: int, values: NDArray[Any], file: bytes | None) -> None:
         values = np.require(values, source.dtype, ["C", "W"])
@@ -131,9 +132,8 @@ class _Packs:
         # As distances from the mean, float32 keeps their digits.
         with np.errstate(over="ignore"):
             knots = (described.knots - figures.moments.mean[:, None]).astype(np.float32)
-        writer = self._writer(stored.dtype)
         fields = origin_of(source, key).fields() | figures.fields() | {"knots": knots}
-        writer.add(fields, writer.storage.chunked(stored) if file is None else file)
+        self._writer(stored.dtype).add(fields, stored if file is None else file)
         if len(values) <= _MOST_HISTOGRAM_CHANNELS:
             if stored.dtype not in self._histograms:
                 self._histograms[stored.dtype] = Histogram(described)

@@ -48,7 +48,10 @@ def _of_knots(knots: Floats, counts: Integers) -> Quantiles:
     grid = np.unique(ordered[np.linspace(0, len(ordered) - 1, _GRID_VALUES).astype(np.int64)])
     # Alternately the values at a grid value, and those between it and the next.
     masses = np.zeros(2 * len(grid) - 1)
-    _spread(np.ascontiguousarray(knots), counts[:, None] * np.diff(KNOTS) / 100, grid, masses)
+    # The smallest and the largest value lie half a rank inside the ends.
+    ends = ((0, 0), (1, 1))
+    weights = np.pad((counts[:, None] - 1) * np.diff(KNOTS) / 100, ends, constant_values=0.5)
+    _spread(np.pad(knots, ends, "edge"), weights, grid, masses)
     return Quantiles(np.repeat(grid, 2), np.append(0, masses.cumsum()))
 
 

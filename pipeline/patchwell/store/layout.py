@@ -25,7 +25,7 @@ class Layout:
     def choose(cls, geometry: Geometry, grain: Triple) -> "Layout":
         """Shards cover whole grains of the source, so that no two tasks decode the same one."""
         extent = geometry.extent
-        chunk = triple(map(_chunk_side, extent, _CHUNKS[geometry.ndim]))
+        chunk = usual_chunk(geometry.shape)
         shard = [round_up(min(side, length), step) for side, length, step in zip(grain, extent, chunk, strict=True)]
         for axis in (1, 0, 2):
             while geometry.channels * math.prod(shard) > _MOST_SHARD_VALUES and shard[axis] > chunk[axis]:
@@ -68,6 +68,10 @@ class Layout:
         )
         _, height, width = self._shard_counts
         return [(z * height + y) * width + x for z in depths for y in rows for x in columns]
+
+
+def usual_chunk(shape: tuple[int, ...]) -> Triple:
+    return triple(map(_chunk_side, triple(shape), _CHUNKS[len(shape)]))
 
 
 def _chunk_side(length: int, usual: int) -> int:

@@ -13,6 +13,7 @@ from patchwell.geometry import Box, Triple, ceil_div, round_up, triple
 from patchwell.quantiles import Quantiles
 from patchwell.store import files
 from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_array, write_array
+from patchwell.store.layout import usual_chunk
 from patchwell.store.ome import LEVEL, stored_axes
 from patchwell.store.parts import RECORD, Part, finish_part, new_part
 from patchwell.store.ragged import Ragged
@@ -78,12 +79,12 @@ class Pack(Part):
 
 
 class PackWriter:
-    """Takes up to `capacity` items, one at a time. The caller closes it, finished or not."""
+    """Takes some or all of the items whose shapes it was told, one at a time. The caller closes it, finished or not."""
 
-    def __init__(self, root: Path, storage: Storage, capacity: int, shape: tuple[int, ...] | None) -> None:
-        """With the `shape` that all items have, the array is a plain stack. Else it is a list of chunks."""
+    def __init__(self, root: Path, storage: Storage, shapes: NDArray[np.int64]) -> None:
+        """If the items have one shape, the array is a plain stack. Else it is a list of chunks."""
         self.folder, self.storage = new_part(root, "pack", PACK_KEY), storage
-        self._capacity, self._shape = capacity, shape
+        self._capacity, self._shape = len(shapes), _common_shape(shapes)
         self._axes = len(self._array_shapes(0, 0)[0])
         self._shard = ShardWriter(self.folder / LEVEL / chunk_key([0] * self._axes), storage)
         self._columns: dict[str, NDArray[Any]] = {}
@@ -94,7 +95,7 @@ class PackWriter:
         self._shard.close()
 
     def add(self, fields: Fields, content: NDArray[Any] | bytes, mask_ids: MaskIds | None = None) -> None:
-        """`content` is the item's chunks, or its picture file."""
+        """`content` is the item's stored (c, z, y, x) values, or its picture file."""
         row = len(self._starts) - 1
         for name, value in fields.items():
             if not row:
@@ -103,14 +104,18 @@ class PackWriter:
         if isinstance(content, bytes):
             self._shard.add_bytes(content)
         else:
+            content = self.storage.chunked(content)
             self._entries += self._shard.add_chunks(content).data
         self._starts.append(self._starts[-1] + len(content))
         self._mask_ids += [mask_ids] if mask_ids else []
 
     def copy(self, pack: Pack, shard: MappedShard, row: int) -> None:
-        """Add an item of another pack that is stored alike."""
-        is_file = self.storage.compression == "source"
-        content = shard.bytes_at(*pack.span(row)) if is_file else shard.chunks(pack.entries(shard, row))
+        """Add an item of another pack that is stored alike, but for the shape of its chunks."""
+        content: NDArray[Any] | bytes
+        if self.storage.compression == "source":
+            content = shard.bytes_at(*pack.span(row))
+        else:
+            content = pack.storage.unchunked(shard.chunks(pack.entries(shard, row)), pack.extent(row))
         fields = {name: pack.column(name)[row] for name in pack.field_names}
         self.add(fields, content, pack.mask_ids(row) if self.storage.is_mask else None)
 
@@ -153,12 +158,14 @@ class PackWriter:
         )
 
 
-def common_shape(shapes: NDArray[np.int64]) -> tuple[int, ...] | None:
+def _common_shape(shapes: NDArray[np.int64]) -> tuple[int, ...] | None:
     return tuple(shapes[0].tolist()) if (shapes == shapes[0]).all() else None
 
 
-def ragged_chunk(shapes: NDArray[np.int64]) -> Triple:
-    """The largest square or cube that pads items of these shapes by a tenth at most."""
+def pack_chunk(shapes: NDArray[np.int64]) -> Triple:
+    """For items of several shapes, the largest square or cube that pads them by a tenth at most."""
+    if shape := _common_shape(shapes):
+        return usual_chunk(shape)
     ndim, voxels = shapes.shape[1], shapes.prod(axis=1).sum()
     sides = (64, 32, 16) if ndim == 2 else (16, 8)
     fitting = (side for side in sides if (-(-shapes // side)).prod(axis=1).sum() * math.pow(side, ndim) <= 1.1 * voxels)

@@ -65,3 +65,9 @@ class Storage:
         split = values.reshape(len(values), *(n for length, side in sides for n in (ceil_div(length, side), side)))
         chunks = np.ascontiguousarray(split.transpose(0, 1, 3, 5, 2, 4, 6), self.dtype.newbyteorder("<"))
         return chunks.reshape(-1, math.prod(self.chunk))
+
+    def unchunked(self, chunks: NDArray[Any], extent: Triple) -> NDArray[Any]:
+        """The reverse of `chunked`, for an item of this extent."""
+        split = chunks.view(self.dtype).reshape(self.channels, *map(ceil_div, extent, self.chunk), *self.chunk)
+        padded = split.transpose(0, 1, 4, 2, 5, 3, 6).reshape(self.channels, *map(round_up, extent, self.chunk))
+        return padded[:, *map(slice, extent)]
