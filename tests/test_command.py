@@ -8,10 +8,11 @@ import sys
 import textwrap
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import patchwell as pw
-from making import run_command, run_python
+from making import run_command, run_python, write_npy, write_picture
 from patchwell.tools.simulate import simulate_tomograms
 
 
@@ -99,3 +100,27 @@ def test_a_terminal_shows_a_progress_bar(folder):
                 shown += more
     os.close(screen)
     assert shown.index(b"Converting") < shown.index(b"100%") < shown.index(b"Prepared out")
+
+
+def test_a_dry_run_reads_headers_alone_and_foresees_the_size(tmp_path, rng):
+    for name in ("a", "b"):
+        write_npy(tmp_path / f"raw/{name}.npy", np.full((64, 128), np.nan))  # Converting would refuse these.
+        write_picture(tmp_path / f"masks/{name}_mask.png", np.ones((64, 128), np.uint8))
+    (tmp_path / "labels.csv").write_text("id,label\na,cat\nb,dog\n")
+    arguments = ["prepare", "raw", "out", "--masks", "masks", "--labels", "labels.csv"]
+    run = run_command(*arguments, "--dry-run", cwd=tmp_path)
+    assert (run.returncode, run.stderr, (tmp_path / "out").exists()) == (0, "", False)
+    for fact in ("2 images of 64×128", "NumPy array, float64, axes yx (2)", "cat, dog", "about 49.2 kB"):
+        assert fact in run.stdout
+    assert ["b", "b.npy", "64×128", "unknown", "b_mask.png", "dog"] in map(str.split, run.stdout.splitlines())
+
+    for name in ("a", "b"):
+        write_npy(tmp_path / f"raw/{name}.npy", rng.normal(size=(64, 128)))
+    (tmp_path / "raw/c.npy").touch()
+    run = run_command(*arguments, "--dry-run", "--json", cwd=tmp_path)
+    found = json.loads(run.stdout)
+    assert (run.returncode, found["faults"]) == (1, [f"{tmp_path}/raw/c.npy: the file is empty"])
+    report = json.loads(run_command(*arguments, "--on-error", "skip", "--json", cwd=tmp_path).stdout)
+    assert report["stored_bytes"] == pytest.approx(found["expected_bytes"], rel=0.01)
+    assert (report["labels"], report["mask_voxels"]) == ({"cat": 1, "dog": 1}, {"1": 2 * 64 * 128})
+    assert f"Skipped: {found['faults'][0]}" in run_command("info", "out", cwd=tmp_path).stdout

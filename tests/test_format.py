@@ -11,7 +11,7 @@ import zarr
 from ome_zarr_models.v05.image import Image
 
 import patchwell as pw
-from making import noise, prepare_array, write_mrc
+from making import noise, prepare_array, write_mrc, write_npy, write_picture
 
 
 def in_tensorstore(path):
@@ -26,9 +26,13 @@ def in_tensorstore(path):
         ("czyx", (2, 20, 33, 70), {"spacing": "5,0.5,0.5mm", "dtype": "float16"}),
         ("yx", (300, 200), {"dtype": "keep"}),
         ("cyx", (3, 70, 300), {"spacing": "1um"}),
+        ("zyx", (35, 50, 130), {"spacing": "10A", "compression": "zstd"}),
     ],
 )
-def test_items_are_valid_ome_zarr_that_tensorstore_reads(tmp_path, rng, small_shards, axes, shape, options):
+def test_items_are_valid_ome_zarr_that_tensorstore_reads(
+    tmp_path, rng, small_shards, monkeypatch, axes, shape, options
+):
+    monkeypatch.setattr("patchwell.build.items._MOST_PACKED_VALUES", 1000)  # Else the images would go into packs.
     values = noise(rng, shape)
     item = prepare_array(tmp_path, values, axes, **options)[0]
     (multiscale,) = Image.from_zarr(zarr.open_group(item.zarr_path, mode="r")).ome_attributes.multiscales
@@ -43,11 +47,23 @@ def test_items_are_valid_ome_zarr_that_tensorstore_reads(tmp_path, rng, small_sh
     np.testing.assert_allclose(decoded.ravel(), values.ravel(), atol=0.005)
 
 
-@pytest.mark.parametrize("labelled", [True, False])
-def test_every_node_is_plain_zarr(tmp_path, rng, labelled):
-    write_mrc(tmp_path / "raw/Zürich 1.mrc", noise(rng))
-    (tmp_path / "picks.csv").write_text("x,y,z\n3,2,1\n")
-    dataset = pw.prepare(tmp_path / "raw", tmp_path / "out", points=tmp_path / "picks.csv" if labelled else None)
+@pytest.mark.parametrize("kind", ["volume", "stack", "pictures", "zstd", "source"])
+def test_every_node_is_plain_zarr(tmp_path, rng, kind):
+    options = {"points": tmp_path / "Zürich 1.csv", "masks": tmp_path / "masks"}
+    if kind == "volume":
+        write_mrc(tmp_path / "raw/Zürich 1.mrc", noise(rng))
+        write_mrc(tmp_path / "masks/Zürich 1.mrc", np.int8(noise(rng) > 3))
+    elif kind == "stack":
+        write_npy(tmp_path / "raw/Zürich 1.npy", noise(rng))
+        options = {"axes": "nyx", "labels": write_npy(tmp_path / "y.npy", np.arange(20) % 2), "compression": "zstd"}
+    else:
+        options["compression"] = "none" if kind == "pictures" else kind
+        for name, side in (("Zürich 1", 70), ("b", 90)):
+            write_picture(tmp_path / f"raw/{name}.png", rng.integers(0, 256, (side, 80, 3), np.uint8))
+            write_picture(tmp_path / f"masks/{name}.png", np.eye(side, 80, dtype=np.uint8))
+    (tmp_path / "Zürich 1.csv").write_text("x,y,z\n3,2,0\n")
+    (tmp_path / "raw/bad.mrc").touch()
+    dataset = pw.prepare(tmp_path / "raw", tmp_path / "out", on_error="skip", **options)
     # zarr warns of any stray file on the way, which fails the test.
     nodes = dict(zarr.open_group(tmp_path / "out", mode="r").members(max_depth=None))
     arrays = {name: node[...] for name, node in nodes.items() if isinstance(node, zarr.Array)}
@@ -55,8 +71,9 @@ def test_every_node_is_plain_zarr(tmp_path, rng, labelled):
     for name, values in arrays.items():
         np.testing.assert_array_equal(in_tensorstore(tmp_path / "out" / name), values)
     version = f"versions/{dataset.version}"
-    assert arrays[f"{version}/items/id"].tobytes().decode() == "Zürich 1\0"
-    assert arrays[f"{version}/points/coords"].tolist() == ([[1, 2, 3]] if labelled else [])
+    assert arrays[f"{version}/items/id"].tobytes().decode().split("\0")[:-1] == dataset.ids
+    if kind != "stack":
+        assert arrays[f"{version}/points/coords"][:, -2:].tolist() == [[2, 3]]
     np.testing.assert_array_equal(arrays[f"{version}/index/origin"], dataset.patch_index()["origin"])
 
 

@@ -12,7 +12,7 @@ import zarr
 
 import patchwell as pw
 from making import noise, run_python, shard_files, snapshot, write_mrc, write_ome_zarr, write_zarr
-from patchwell.build import convert
+from patchwell.build import imaging
 from patchwell.build.plan import plan
 from patchwell.build.run import Stages
 from patchwell.store.root import sole_writer
@@ -38,10 +38,10 @@ def test_a_folder_is_searched_as_a_person_would(raw, out, rng, caplog):
     write_mrc(raw / "day 2/Zürich_1.5.REC", noise(rng))
     write_ome_zarr(raw / "day 2/b.zarr", noise(rng))
     (raw / "day 2/loop").symlink_to(raw)
-    for name in (".DS_Store", "._TS_2.mrc", "Thumbs.db", "TS_2.mrc.mdoc", "README", "photo.png"):
+    for name in (".DS_Store", "._TS_2.mrc", "Thumbs.db", "TS_2.mrc.mdoc", "README", "movie.eer"):
         (raw / name).write_text("not an image")
     assert pw.prepare(raw, out).ids == ["TS_2", "TS_10", "day 2/Zürich_1.5", "day 2/b"]
-    assert caplog.messages == ["1 file of other formats left out: photo.png"]
+    assert caplog.messages == ["1 file of other formats left out: movie.eer"]
 
 
 @pytest.mark.parametrize(
@@ -288,13 +288,13 @@ def test_one_writer_at_a_time(raw, out):
 
 def test_one_volume_is_converted_by_several_threads(tmp_path, out, rng, small_shards, monkeypatch):
     source = write_mrc(tmp_path / "a.mrc", noise(rng, (32, 32, 64)))
-    both_at_work, encode_shard = threading.Barrier(2, timeout=60), convert.encode_shard
+    both_at_work, encode_shard = threading.Barrier(2, timeout=60), imaging._encode_shard
 
     def in_step(*arguments):
         both_at_work.wait()
         return encode_shard(*arguments)
 
-    monkeypatch.setattr(convert, "encode_shard", in_step)
+    monkeypatch.setattr(imaging, "_encode_shard", in_step)
     assert len(shard_files(pw.prepare(source, out, workers=2)[0])) == 2
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("patchwell")]
 

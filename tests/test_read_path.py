@@ -67,8 +67,9 @@ sides = st.tuples(*[st.integers(1, 20)] * 3)
     extent=st.one_of(st.just((4, 6, 16)), sides),
     origin=st.tuples(*[st.integers(-4, 6)] * 3),
     size=sides,
+    sparse=st.booleans(),
 )
-def test_the_kernel_stays_within_the_shard_whatever_its_index_says(lies, held, extent, origin, size):
+def test_the_kernel_stays_within_the_shard_whatever_its_index_says(lies, held, extent, origin, size, sparse):
     index = np.array([[number * CHUNK_BYTES, CHUNK_BYTES] for number in range(8)], np.uint64).ravel()
     for at, entry in lies:
         index[at] = entry
@@ -77,7 +78,7 @@ def test_the_kernel_stays_within_the_shard_whatever_its_index_says(lies, held, e
     values[:] = 1
     canvas = np.full(np.prod(size) + 2000, -1, np.float32)
     out = canvas[1000:-1000].reshape(1, *size)
-    arguments = (values, index.reshape(1, 2, 2, 2, 2), CHUNK, extent, origin, None, np.array([[0.0, 1.0, 0.0]]))
+    arguments = (values, index.reshape(1, 2, 2, 2, 2), sparse, CHUNK, extent, origin, None, np.array([[0.0, 1.0, 0.0]]))
 
     finished = gather(*arguments, out)
     assert POISON not in out

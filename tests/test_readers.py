@@ -16,6 +16,7 @@ import tifffile
 from PIL import Image
 from pydicom import encaps, uid
 
+import patchwell as pw
 from making import snapshot, write_mrc, write_ome_zarr, write_zarr
 from patchwell.errors import SourceError
 from patchwell.geometry import Box
@@ -194,6 +195,13 @@ def write(request, tmp_path, rng):
         return Written(path, array, axes)
 
     return write
+
+
+def test_prepares_exactly(write, tmp_path_factory):
+    path, array, axes = write((11, 37, 45))
+    (item,) = pw.prepare(path.parent, tmp_path_factory.mktemp("prepared"), axes=axes)
+    np.testing.assert_array_equal(item.read()[0], array)
+    assert item.stats.std[0] == pytest.approx(array.std(dtype=float))
 
 
 def test_any_box_equals_the_array(write, rng):

@@ -8,6 +8,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import patchwell as pw
 from making import prepare_array, shard_files, write_mrc, write_zarr
+from patchwell.build.blocks import Blocks
 from patchwell.build.plan import plan
 
 SHAPE = (40, 70, 90)
@@ -122,10 +123,11 @@ def test_results_do_not_depend_on_memory_or_workers(tmp_path, rng, monkeypatch):
     source = write_zarr(tmp_path / "a.zarr", rng.normal(3, 1, (70, 300, 320)), chunks=(32, 300, 80), compressors=None)
     results, blocks = [], set()
     # Leaves the smallest `memory` only just enough for a band of one layer.
-    monkeypatch.setattr("patchwell.build.blocks._RESIDENT_AT_REST", 365_000_000)
+    monkeypatch.setattr("patchwell.build.budget._RESIDENT_AT_REST", 365_000_000)
     for memory, workers in (("400MB", 1), ("410MB", 4), ("4GB", 3)):
         output = tmp_path / memory
-        blocks.add(plan(source, output, pw.Options(memory=memory, workers=workers)).jobs[0].blocks.shape)
+        planned = plan(source, output, pw.Options(memory=memory, workers=workers))
+        blocks.add(Blocks.within(planned.share, planned.items.source("image", 0)).shape)
         item = pw.prepare(source, output, memory=memory, workers=workers)[0]
         figures = [item.stats.mean[0], item.stats.std[0], item.error, *item.stats.percentile(PERCENTILES)[:, 0]]
         results.append((figures, [shard.read_bytes() for shard in shard_files(item)]))
