@@ -1,6 +1,6 @@
 """Masks and paired images: telling their files from the items', and laying each on its item."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,13 +9,13 @@ from patchwell.build.pictures import unify_pictures
 from patchwell.errors import SourceError
 from patchwell.labels.aligning import aligned
 from patchwell.labels.mask_values import as_masks
-from patchwell.labels.pairing import MASK_WORDS, TARGET_WORDS, pair, words
+from patchwell.labels.pairing import MASK_WORDS, TARGET_WORDS, Pairs, pair, words
 from patchwell.options import Options
 from patchwell.paths import split_key
 from patchwell.sources.axes import Reading
 from patchwell.sources.find import Found, Selection, find_files
 from patchwell.sources.header import shared
-from patchwell.sources.opening import Fault, open_files
+from patchwell.sources.opening import Fault, Opened, open_files
 from patchwell.sources.source import Source
 from patchwell.store.root import is_dataset
 from patchwell.wording import counted, dimensions, grouped_notes, some
@@ -39,41 +39,49 @@ def companion_path(options: Options, role: str) -> str | None:
 
 def set_apart(source: Path, files: list[Found], options: Options) -> tuple[list[Found], list[Companions]]:
     """The files that are items, and those of each companion. They may lie in one folder."""
-    found = []
-    for role in _NOUNS:
-        if given := companion_path(options, role):
-            path, key = split_key(given)
-            theirs = find_files(path, Selection(), skip=is_dataset).files
-            single = files[0].path == source and theirs[0].path == path
-            if files[0].base.is_relative_to(theirs[0].base) or theirs[0].base.is_relative_to(files[0].base):
-                files, theirs = _parted(files, theirs, role, named_array=key is not None)
-            found.append(Companions(role, theirs, key, single))
+    found, items = [], files
+    given = {role: split_key(text) for role in _NOUNS if (text := companion_path(options, role))}
+    for role, (path, key) in given.items():
+        theirs = find_files(path, Selection(), skip=is_dataset).files
+        single = files[0].path == source and theirs[0].path == path
+        if files[0].base.is_relative_to(theirs[0].base) or theirs[0].base.is_relative_to(files[0].base):
+            ours, every = set(map(_place, files)), set(map(_place, theirs))
+            # With a key, each file holds an image and its companion.
+            if not (key is not None and ours <= every):
+                if ours <= every:
+                    theirs = _told_apart(files, theirs, role, given, same_place=path == source or ours == every)
+                places = set(map(_place, theirs))
+                items = [file for file in items if _place(file) not in places]
+                if not (items and theirs):
+                    raise SourceError(
+                        f"{files[0].base}: the items and their {_NOUNS[role]}s are the same files; "
+                        "tell them apart with a glob, or with PATH#KEY for an array in each file"
+                    )
+        found.append(Companions(role, theirs, key, single))
+    files = items
     if options.labels and split_key(options.labels)[1] is None:
         labels = Path(options.labels)
         files = [file for file in files if file.name != labels.name or file.path != labels] or files
     return files, found
 
 
-def _parted(ours: list[Found], theirs: list[Found], role: str, named_array: bool) -> tuple[list[Found], list[Found]]:
-    def place(file: Found) -> str:
-        return f"{file.base}/{file.relative}"
+def _place(file: Found) -> str:
+    return f"{file.base}/{file.relative}"
 
-    our_places, their_places = set(map(place, ours)), set(map(place, theirs))
-    if named_array and our_places <= their_places:  # Each file holds an image and its companion.
-        return ours, theirs
-    if our_places == their_places:
-        everywhere = _WORDS[role].intersection(*(words(file.relative) for file in ours))
-        their_places = {place(file) for file in ours if (_WORDS[role] - everywhere).intersection(words(file.relative))}
-        if not 0 < len(their_places) < len(ours):
-            raise SourceError(
-                f"{ours[0].base}: the items and their {_NOUNS[role]}s are the same files; "
-                "tell them apart with a glob, or with PATH#KEY for an array in each file"
-            )
-    elif our_places < their_places:
-        their_places -= our_places
-    return [one for one in ours if place(one) not in their_places], [
-        one for one in theirs if place(one) in their_places
-    ]
+
+def _told_apart(
+    ours: list[Found], theirs: list[Found], role: str, roles: Collection[str], same_place: bool
+) -> list[Found]:
+    """The companions among files that include the items. Words such as `mask` mark them, unless every item has them."""
+    places = set(map(_place, ours))
+    everywhere = set.intersection(*(set(words(file.relative)) for file in theirs if _place(file) in places))
+
+    def is_marked(file: Found, role: str) -> bool:
+        return any(word in _WORDS[role] and word not in everywhere for word in words(file.relative))
+
+    rest = [file for file in theirs if _place(file) not in places]
+    marked = [file for file in (theirs if same_place else rest) if is_marked(file, role)]
+    return marked or [file for file in rest if not any(is_marked(file, other) for other in roles)]
 
 
 def add_companions(
@@ -87,10 +95,13 @@ def add_companions(
     """Each item's mask or paired image, on the item's new grid. Adds to `faults` and `notes`."""
     noun, is_mask = _NOUNS[companions.role], companions.role == "mask"
     volumes = any(one.native.ndim == 3 for one in images.values())
-    opened = open_files(companions.files, Reading(options.axes, companions.key, None, volumes, True), budget.admit)
-    others, said = as_masks(opened.sources) if is_mask else (opened.sources, unify_pictures(opened.sources))
-    pairs = pair(images, others, noun, companions.both_single)
-    notes += [*said, *pairs.notes]
+    reading = Reading(options.axes, companions.key, None, volumes, True)
+    opened, pairs = _open_pairs(images, companions, reading, budget)
+    if pairs.faults and not is_mask and (options.axes or "").startswith("c"):
+        # The targets' channels may be numbered files, as the images' may.
+        joined = _open_pairs(images, companions, replace(reading, any_channels=False), budget)
+        opened, pairs = min((opened, pairs), joined, key=lambda attempt: len(attempt[1].faults))
+    notes += pairs.notes
     # An unreadable one matters only if an item is left without.
     if pairs.faults:
         faults += [Fault(f"{noun} {fault.name}", fault.message) for fault in opened.faults] + pairs.faults
@@ -112,3 +123,12 @@ def add_companions(
         laid[item] = replace(other, native=native, regrid=regrid, traits=image.traits)
     notes += grouped_notes(remarks)
     return laid
+
+
+def _open_pairs(
+    images: Mapping[str, Source], companions: Companions, reading: Reading, budget: Budget
+) -> tuple[Opened, Pairs]:
+    opened, is_mask = open_files(companions.files, reading, budget.admit), companions.role == "mask"
+    others, notes = as_masks(opened.sources) if is_mask else (opened.sources, unify_pictures(opened.sources))
+    pairs = pair(images, others, _NOUNS[companions.role], companions.both_single)
+    return opened, replace(pairs, notes=notes + pairs.notes)

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from patchwell.labels.names import folded
 from patchwell.sources.opening import Fault
@@ -16,6 +17,7 @@ TARGET_WORDS = {"odd", "half2", "clean", "target", "targets", "high", "hr", "den
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "volume", "vol", "raw", "input", "inputs"}
 _IMAGE_WORDS |= {"noisy", "low", "lr", "even", "evn", "half1"}
 _ROLE_WORDS = MASK_WORDS | TARGET_WORDS | _IMAGE_WORDS
+_OWN_WORDS = {"mask": MASK_WORDS, "paired image": TARGET_WORDS}
 
 Key = Callable[[str], str]
 
@@ -41,7 +43,8 @@ def pair(items: Mapping[str, Source], others: Mapping[str, Source], what: str, b
         partners = _partners(ours, theirs, what, pairs.notes)
     for name, rows in ours.items():
         if cause := _misfit(rows, theirs[partners[name]] if name in partners else (), what):
-            message = f"{rows[0].file.path}: {cause}"
+            file = rows[0].file  # Several items may have one folder for their path.
+            message = f"{file.path}{f' ({name})' if file.members and name != file.folder else ''}: {cause}"
             pairs.faults += [Fault(row.id, message) for row in rows]
         else:
             pairs.by_item.update(zip((row.id for row in rows), theirs[partners[name]], strict=True))
@@ -72,15 +75,22 @@ def _misfit(rows: Sequence[Source], partners: Sequence[Source], what: str) -> st
 
 def _partners(ours: Collection[str], theirs: Collection[str], what: str, notes: list[str]) -> dict[str, str]:
     partners: dict[str, str] = {}
-    for our_key, their_key, shareable, is_guess in _rules(ours, theirs):
-        taken = set(partners.values())
+    own = _OWN_WORDS[what]
+    telling = {word for name in ours for word in words(name) if not word.isdigit()} - own
+
+    def suits(name: str, partner: str) -> bool:
+        """Beside high_1 and low_2, low_1_mask is not the mask of high_1."""
+        return name == partner or telling.intersection(words(partner)) <= set(words(name))
+
+    for our_key, their_key, shareable, is_guess in _rules(ours, theirs, own):
+        taken = set() if shareable else set(partners.values())
         our_names, their_names = _by_key(ours, our_key), _by_key(theirs, their_key)
         found = {
             name: their_names[key][0]
             for key, names in our_names.items()
             if key and (shareable or len(names) == 1) and len(their_names.get(key, ())) == 1
             for name in names
-            if name not in partners and their_names[key][0] not in taken
+            if name not in partners and their_names[key][0] not in taken and suits(name, their_names[key][0])
         }
         partners |= found
         if found and is_guess:
@@ -98,36 +108,49 @@ def _by_key(names: Collection[str], key: Key) -> dict[str, list[str]]:
     return found
 
 
-def _rules(ours: Collection[str], theirs: Collection[str]) -> Iterator[tuple[Key, Key, bool, bool]]:
+def _rules(ours: Collection[str], theirs: Collection[str], own: set[str]) -> Iterator[tuple[Key, Key, bool, bool]]:
     """From the strictest on: a key for each side, whether items may share a partner, and whether it is a guess."""
     yield str, str, False, False
     yield folded, folded, False, False
     yield _last_step, _last_step, False, False
-    yield _bare_path, _bare_path, True, False
+    yield partial(_without, ()), partial(_without, own), False, False
+    # The halves of a tomogram have one mask.
+    yield partial(_without, _ROLE_WORDS - own), _bare_path, True, False
+    yield _bare_path, _bare_path, False, False
     yield _bare_name, _bare_name, False, False
     # nnU-Net numbers an image's channel, even if it is the only one.
     yield (lambda name: _bare_name(name).removesuffix(" 0000")), _bare_name, False, False
     if len(ours) == len(theirs) == 1 and not any(map(_bare_name, [*ours, *theirs])):
         yield (lambda _: "only"), (lambda _: "only"), False, False
-    yield _varying(ours), _varying(theirs), False, True
+    for split in (words, _letters_and_numbers):
+        yield _varying(ours, split), _varying(theirs, split), False, True
 
 
 def _last_step(name: str) -> str:
     return folded(name).rpartition("/")[2]
 
 
+def _without(dropped: Collection[str], name: str) -> str:
+    return " ".join(word for word in words(name) if word not in dropped)
+
+
 def _bare_path(name: str) -> str:
-    return " ".join(word for word in words(name) if word not in _ROLE_WORDS)
+    return _without(_ROLE_WORDS, name)
 
 
 def _bare_name(name: str) -> str:
     return _bare_path(_last_step(name))
 
 
-def _varying(names: Collection[str]) -> Key:
+def _letters_and_numbers(name: str) -> list[str]:
+    """So that image007 can find mask7."""
+    return [piece.lstrip("0") or "0" for piece in re.findall(r"[^\W\d_]+|\d+", folded(name))]
+
+
+def _varying(names: Collection[str], split: Callable[[str], list[str]]) -> Key:
     """Drops the words that all the names have, as in volume-7 and segmentation-7, or 21_training and 21_manual1."""
     common: set[str] | None = None
     for name in names:
-        common = set(words(name)) if common is None else common.intersection(words(name))
+        common = set(split(name)) if common is None else common.intersection(split(name))
     constant = {word for word in common or () if not word.isdigit()}
-    return lambda name: " ".join(word for word in words(name) if word not in constant)
+    return lambda name: " ".join(word for word in split(name) if word not in constant)
