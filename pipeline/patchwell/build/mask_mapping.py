@@ -39,10 +39,10 @@ def map_masks(plan: Plan, workers: Workers) -> MaskMapping:
     values = dict(_stored_values(plan.catalogue.masks(np.where(plan.usable, source_keys, 0), "source_key")))
     faults = _survey(plan, workers, plan.pending["mask"], meanings)
     values |= {at: shared(tuple(sorted(set(one.values)))) for at, one in meanings.items()}
-    kept = dict(
-        _stored_values(plan.catalogue.masks(np.where(plan.usable, 0, plan.items.stored_keys("mask", plan.previous))))
-    )
-    classes = mask_classes({*values.values(), *kept.values()}, plan.annotations.chosen, _known(plan, bool(kept)))
+    stored_keys = plan.items.stored_keys("mask", plan.previous)
+    stored_keys[list(values)] = 0
+    kept = {held for _, held in _stored_values(plan.catalogue.masks(stored_keys))}
+    classes = _classes(plan, {*values.values(), *kept}, keeps_masks=bool(kept))
 
     @cache
     def ids_of(held: tuple[int, ...]) -> MaskIds:
@@ -66,14 +66,16 @@ def _stored_values(masks: Places) -> Iterator[tuple[int, tuple[int, ...]]]:
         yield from zip(items.tolist(), (shared(part.mask_ids(row).values) for row in rows.tolist()), strict=True)
 
 
-def _known(plan: Plan, keeps_masks: bool) -> MaskClasses:
-    """The stored ids hold, unless other classes are chosen or all the masks are others."""
+def _classes(plan: Plan, masks: set[tuple[int, ...]], keeps_masks: bool) -> MaskClasses:
+    """The stored ids hold, unless other classes are chosen, or `masks` now leads to masks of another kind."""
     previous, now = plan.previous, plan.settings.to_store
-    if previous is None or previous.options.get("classes") != now.get("classes"):
-        return MaskClasses((), {}, {})
-    if "mask" in previous.tables and previous.options.get("masks") != now.get("masks") and not keeps_masks:
-        return MaskClasses((), {}, {})
-    return MaskClasses(previous.classes, previous.mask_ids, {})
+    numbered = partial(mask_classes, masks, plan.annotations.chosen)
+    if previous and previous.options.get("classes") == now.get("classes"):
+        classes = numbered(MaskClasses(previous.classes, previous.mask_ids, {}))
+        are_alike = not classes.refused and set(previous.mask_ids) <= {0}.union(*masks)
+        if are_alike or keeps_masks or previous.options.get("masks") in (None, now.get("masks")):
+            return classes
+    return numbered(MaskClasses((), {}, {}))
 
 
 def _survey(plan: Plan, workers: Workers, pending: Flags, meanings: dict[int, Meanings]) -> Faults:

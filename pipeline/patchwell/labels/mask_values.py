@@ -27,6 +27,8 @@ _COLOUR = 2**53
 _WHITES = (255, 65535)
 _MOST_BLURRED_SHARE = 0.05
 _MANY_UNUSED_IDS = 100
+_MANY_COLOURS = 256
+_BINARY = {0, 1, *_WHITES}
 
 
 def as_masks(sources: Mapping[str, Source]) -> tuple[dict[str, Source], list[str]]:
@@ -34,8 +36,9 @@ def as_masks(sources: Mapping[str, Source]) -> tuple[dict[str, Source], list[str
     pictures = [picture for source in sources.values() for picture in leaves(source.array, Picture)]
     palettes = sorted({picture.palette for picture in pictures if picture.palette is not None}, key=len)
     # Programs that shrink files renumber the palette of each, which leaves only the colours to go by.
+    are_grey = all(palette[::3] == palette[1::3] == palette[2::3] for palette in palettes)
     by_index = all(palettes[-1].startswith(palette) for palette in palettes) and not any(
-        picture.palette is None and picture.shape[2] > 2 for picture in pictures
+        picture.palette is None and (are_grey or picture.shape[2] > 2) for picture in pictures
     )
 
     def as_mask(picture: Picture) -> Picture:
@@ -105,8 +108,8 @@ class Meanings:
             if blurred > _MOST_BLURRED_SHARE * sum(counts.values()) or 0 < codes[-1] < 128:
                 raise UnreadableError("it is not black and white, and JPEG blurs class numbers; save it as PNG")
             return cls(codes, tuple(255 * (code >= 128) for code in codes))
-        # IMOD writes bytes from 0 on as signed ones from -128 on.
-        shift = 128 if mask.dtype == np.int8 and codes[0] < -64 else 0
+        # IMOD writes bytes from 0 on as signed ones from -128 on. Where 0 is the background, bytes overflowed instead.
+        shift = 128 if mask.dtype == np.int8 and codes[0] < -64 and counts.get(0, 0) <= counts.get(-128, 0) else 0
         return cls(codes, tuple(code + shift for code in codes))
 
     def ids(self, codes: NDArray[np.integer[Any]], ids: NDArray[np.unsignedinteger[Any]]) -> NDArray[Any]:
@@ -153,28 +156,11 @@ class MaskClasses:
 
 def mask_classes(masks: Collection[tuple[int, ...]], chosen: ChosenClasses, known: MaskClasses) -> MaskClasses:
     """Give ids to the values of all masks. Those in `known` keep theirs, unless `chosen` lists values."""
-    listed = [] if chosen.by_id else list(map(_named_value, chosen.after_background))
-    if listed and None not in listed:
-        ids = {value: listed.index(value) + 1 if value in listed else 0 for mask in masks for value in mask}
-        absent = [name for name, value in zip(chosen.after_background, listed, strict=True) if value not in ids]
-        notes = (f"no mask holds {some(absent)} of `classes`",) if absent else ()
-        return MaskClasses((BACKGROUND, *chosen.after_background), ids, {}, notes)
-
-    ids, names = {0: 0, **known.ids}, list(known.names or [BACKGROUND])
+    if not chosen.by_id and any(_named_value(name) is not None for name in chosen.names):
+        return _selected({value for mask in masks for value in mask}, chosen.after_background, known)
     refused = {mask: cause for mask in masks if (cause := _refusal(mask, known))}
     usable = [mask for mask in masks if mask not in refused]
-    new = sorted({value for mask in usable for value in mask} - set(ids))
-    coloured = any(value >= _COLOUR for value in (*new, *ids))
-    binary = all(len(set(mask) - {0}) <= 1 for mask in usable) and {*new, *ids} <= {0, 1, *_WHITES}
-    for value in new:
-        wanted = 1 if binary else len(names) if coloured else value
-        # A class of points may hold the id already.
-        if wanted < len(names) and names[wanted] != str(wanted) and not chosen.names:
-            wanted = len(names)
-        names += map(str, range(len(names), wanted + 1))
-        if wanted != value and not binary:
-            names[wanted] = f"#{value:02x}{value:02x}{value:02x}" if coloured and value < 256 else value_name(value)
-        ids[value] = wanted
+    names, ids = _numbered(usable, len(chosen.after_background), known)
     if len(names) > limits.CLASSES:
         cause = f"the masks have over {limits.CLASSES:,} colours in all, the limit for classes"
         return MaskClasses(known.names, known.ids, dict.fromkeys(masks, cause))
@@ -182,11 +168,48 @@ def mask_classes(masks: Collection[tuple[int, ...]], chosen: ChosenClasses, know
     return MaskClasses(tuple(names), ids, refused, _notes(names, ids, usable, chosen))
 
 
+def _selected(held: set[int], listed: Sequence[str], known: MaskClasses) -> MaskClasses:
+    """A name that is no value is left to the points. A first 0 is the background, as in 0,1,2."""
+    names = listed[1:] if _named_value(listed[0]) == 0 else listed
+    values = list(map(_named_value, names))
+    numbers = {value: number for number, value in enumerate(values, 1)}
+    absent = [name for name, value in zip(names, values, strict=True) if value not in held]
+    dropped = [value_name(value) for value in sorted(held - {0, *numbers})]
+    notes = {
+        f"no mask holds {some(absent)} of `classes`": absent,
+        f"the mask values {some(dropped, 8)} are not in `classes`, so they are background": dropped,
+    }
+    ids = {value: numbers.get(value, 0) for value in {*held, *known.ids}}
+    return MaskClasses((BACKGROUND, *names), ids, {}, tuple(note for note, cause in notes.items() if cause))
+
+
+def _numbered(masks: Collection[tuple[int, ...]], named: int, known: MaskClasses) -> tuple[list[str], dict[int, int]]:
+    """A number is its own id where that is free, and colours count on. The first `named` ids are the masks' own."""
+    ids, names = {0: 0, **known.ids}, list(known.names or [BACKGROUND])
+    new = sorted({value for mask in masks for value in mask} - set(ids))
+    coloured = any(value >= _COLOUR for value in (*new, *ids))
+    binary = all(len(set(mask) - {0}) <= 1 for mask in masks) and {*new, *ids} <= _BINARY
+    binary &= len(set(ids.values())) <= 2
+    by_name = {name: number for number, name in enumerate(names)}
+    for value in new:
+        name = "1" if binary else f"#{value * 0x10101:06x}" if coloured and value < 256 else value_name(value)
+        wanted = len(names) if coloured else int(name)
+        if coloured or wanted > named:
+            between = range(len(names), wanted)
+            # A class of points may hold the id already, or have the name of one that would be skipped.
+            is_taken = wanted < len(names) or any(str(number) in by_name for number in between)
+            wanted = by_name.get(name, len(names) if is_taken else wanted)
+        for number in range(len(names), wanted + 1):
+            names.append(name if number == wanted else str(number))
+            by_name[names[-1]] = number
+        ids[value] = wanted
+    return names, ids
+
+
 def _refusal(mask: tuple[int, ...], known: MaskClasses) -> str | None:
     if odd := [str(value) for value in mask if value < 0 or limits.CLASSES <= value < _COLOUR]:
         return f"it holds {some(odd)}, and class numbers run from 0 to {limits.CLASSES - 1:,}; choose with `classes`"
-    was_binary = any(known.ids.get(white) == 1 for white in _WHITES) and set(known.ids) <= {0, 1, *_WHITES}
-    if was_binary and (len(set(mask) - {0}) > 1 or not set(mask) <= {0, 1, *_WHITES}):
+    if _white_is_one(known) and (len(set(mask) - {0}) > 1 or not set(mask) <= _BINARY):
         return (
             f"it holds {some(list(map(value_name, mask)), 6)}, but the stored masks are black and white, with white as "
             "class 1; list the values to keep in `classes`"
@@ -194,15 +217,29 @@ def _refusal(mask: tuple[int, ...], known: MaskClasses) -> str | None:
     return None
 
 
+def _white_is_one(known: MaskClasses) -> bool:
+    if len(known.ids) > len(_BINARY) or not set(known.ids) <= _BINARY:
+        return False
+    return any(known.ids[white] == 1 or known.names[known.ids[white]] == "1" for white in _WHITES if white in known.ids)
+
+
 def _notes(
     names: Sequence[str], ids: Mapping[int, int], masks: Collection[tuple[int, ...]], chosen: ChosenClasses
 ) -> tuple[str, ...]:
-    unused, values = len(names) - len(set(ids.values())), [value_name(value) for value in sorted(ids) if value]
-    unnamed = [str(number) for number in sorted(set(ids.values())) if number > len(chosen.after_background)]
+    used, values = set(ids.values()), [value_name(value) for value in sorted(ids) if value]
+    unused = len(names) - len(used)
+    unnamed = [value_name(value) for value in sorted(ids) if ids[value] > len(chosen.after_background)]
+    absent = [name for number, name in enumerate(chosen.after_background, 1) if number not in used]
+    colours = [f"{value_name(value)} is {names[ids[value]]}" for value in sorted(ids) if value >= _COLOUR]
     notes = {
         f"the masks' values ({some(values, 8)}) are kept as class ids, which leaves {unused:,} ids unused; "
         "listing the values in `classes` numbers them from 1": unused >= _MANY_UNUSED_IDS and not chosen.names,
         f"`classes` has no name for the mask values {some(unnamed)}": chosen.names and unnamed,
+        f"no mask holds {some(absent)} of `classes`, whose names count from {int(not chosen.by_id)}": absent,
+        f"the colours took the names of `classes` in turn: {some(colours, 12)}": chosen.names and colours,
+        f"the masks have {len(colours):,} colours, each a class; if their edges are blurred, "
+        "list the true ones in `classes`": len(colours) > _MANY_COLOURS,
         "no mask holds 0 or black, so no voxel is background": masks and not any(0 in mask for mask in masks),
+        "every mask is all background (a mask's transparency is not read)": masks and set(masks) == {(0,)},
     }
     return tuple(note for note, cause in notes.items() if cause)
