@@ -15,6 +15,7 @@ SAVED = {
     "german": PLAIN.replace(",", ";").replace(".", ",").encode(),
     "german grouped": PLAIN.replace(",", ";").replace(".", ",").replace("1003", "1.003,0").encode(),
     "grouped": PLAIN.replace("1003", '"1,003"').encode(),
+    "accent apart": PLAIN.replace("é", "e\N{COMBINING ACUTE ACCENT}").encode(),
     "spaced": PLAIN.replace(",", " , ").encode(),
     "title and blanks": ("sep=,\nPicks, 2 in all\n,,,,\n" + PLAIN.replace("\n", ",\n\n")).encode(),
     "capitals": PLAIN.replace("experiment,particle_type,x,y,z", "Experiment,Particle Type,X,Y,Z").encode(),
@@ -42,6 +43,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         ("3.5,2,1", {}),
         ("  3.5e0   2\t1\n", {}),
         ("3,5;2;1", {}),
+        ("3,5 2 1", {}),
+        ("```csv\nx,y,z\n3.5,2,1\n```", {}),
         ("My picks\n3.5,2,1", {}),
         ("# z y x\n1 2 3.5", {}),
         ("# Columns: x y z score\n3.5 2 1 0.9", {}),
@@ -85,7 +88,7 @@ def test_a_column_that_names_items_is_found_under_any_name(tmp_path):
         ('x,y,z,class\n1,2,3,"big\n4,5,6,a\n', {}, "line 2: a quote is never closed"),
         ("x,y,z,unit\n1,2,3,nm\n1,2,3,um", {}, "one known unit"),
         ("Dear diary", {}, "neither a header"),
-        (b"PK\x03\x04\x00\x00", {}, "not a text table"),
+        (b"PK\x03\x04\x00\x00", {}, "it is not text"),
     ],
 )
 def test_unclear_tables_are_refused(tmp_path, content, options, cause):
@@ -134,7 +137,7 @@ def test_files_find_their_items(prepare, files, expected):
 
 def test_what_does_not_pair_is_reported(prepare, caplog):
     prepare({"TS_1.csv": "x,y,z,class\n1,2,3,ribo\n1,2,3,Ribo", "TS_1_2.csv": "1,2,3"})
-    assert "differ only in letter case: Ribo, ribo" in caplog.text
+    assert "differ only in letter case or punctuation: Ribo, ribo" in caplog.text
     assert "2 items without a pick list: TS_1.5, TS_10" in caplog.text
     assert "match no item were left out: TS_1_2.csv" in caplog.text
 
@@ -169,15 +172,22 @@ def test_a_few_strays_are_kept_and_counted(prepare, caplog):
         ({"TS_1.csv": "1,2,3", "TS_1.txt": "1,2,3"}, {}, "also holds particle picks"),
         ({"all.csv": "x,y,z,file\n1,2,3,a/TS_1.mrc\n1,2,3,b/TS_1.mrc"}, {}, "both .* would be TS_1"),
         ({"TS_1.csv": "x,y,z,tomo_num\n1,2,3,1\n1,2,3,2"}, {}, "They are for 1, 2"),
-        ({"TS_1.json": "{}"}, {}, "no table of points"),
+        ({"TS_1.json": "{}"}, {}, "no list of points"),
         ({"TS_1/ribosome.csv": "1,2,3"}, {"classes": "ribosom"}, "did you mean 'ribosome'"),
         ({"TS_1/background.csv": "1,2,3"}, {}, "name of class 0"),
     ],
 )
-def test_mistakes_are_caught_before_converting(prepare, tmp_path, files, options, cause):
+def test_mistakes_are_named_and_nothing_is_published(prepare, tmp_path, files, options, cause):
     with pytest.raises(pw.PatchwellError, match=cause):
         prepare(files, **options)
-    assert not (tmp_path / "out").exists()
+    with pytest.raises(pw.DatasetError):
+        pw.open(tmp_path / "out")
+
+
+def test_skipping_a_bad_pick_list_leaves_out_its_item_alone(prepare):
+    dataset = prepare({"TS_1.csv": "1,2,3", "TS_10.csv": "1,2,3\n1,two,3"}, on_error="skip")
+    assert named(dataset) == {"TS_1": ["particle"], "TS_1.5": None}
+    assert "line 2: 'two' is not a coordinate" in dataset.skipped["TS_10"]
 
 
 def test_an_absent_items_picks_do_not_land_on_its_neighbour(prepare, tmp_path, rng, caplog):
@@ -206,10 +216,10 @@ def test_an_item_that_outlives_its_source_keeps_its_points(prepare, tmp_path):
     assert named(prepare({})) == {"TS_1": ["a"], "TS_1.5": None, "TS_10": ["b"]}
 
 
-def test_other_point_formats_are_not_taken_for_tables(tmp_path):
-    (tmp_path / "a.star").write_text("loop_\n_rlnCoordinateZ\n_rlnCoordinateY\n_rlnCoordinateX\n1 2 3")
+def test_xml_is_not_taken_for_a_table(prepare, tmp_path):
+    (tmp_path / "TS_1.xml").write_text("<points>\n1 2 3\n</points>")
     with pytest.raises(pw.SourceError, match="export it as CSV"):
-        read_point_table(tmp_path / "a.star", pw.Options(), bool)
+        pw.prepare(tmp_path / "raw", tmp_path / "out", points=tmp_path / "TS_1.xml")
 
 
 def test_physical_units_need_a_voxel_size(prepare, tmp_path, rng):
@@ -224,3 +234,18 @@ def test_class_ids_only_grow_unless_classes_is_given(prepare):
     assert prepare({"TS_1/a.csv": "1,2,3", "TS_1/z.csv": "1,2,3"}).classes == ["background", "m", "a", "z"]
     dataset = prepare({}, classes=["z", "a"])
     assert (dataset.classes, named(dataset)["TS_1"]) == (["background", "z", "a"], ["a", "z"])
+
+
+@pytest.mark.parametrize(
+    ("listed", "cells", "expected"),
+    [
+        ("_background_\nribo\nvlp", "2,ribo,7", ["vlp", "ribo", "7"]),
+        ("ribo\nvlp", "vlp,ribo,new", ["vlp", "ribo", "new"]),
+        ("ribo\nvlp", "1,0,1", ["vlp", "ribo", "vlp"]),
+    ],
+)
+def test_a_file_of_class_names_loses_no_points(prepare, tmp_path, listed, cells, expected):
+    (tmp_path / "names.txt").write_text(listed)
+    table = "x,y,z,class" + "".join(f"\n1,2,3,{cell}" for cell in cells.split(","))
+    dataset = prepare({"TS_1.csv": table}, classes=tmp_path / "names.txt")
+    assert (dataset.classes[:3], named(dataset)["TS_1"]) == (["background", "ribo", "vlp"], expected)

@@ -85,7 +85,9 @@ def _yaml(text: str) -> Any:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
-        raise OptionError(f"it is not valid YAML ({' '.join(str(error).split())})") from None
+        cause = " ".join(str(error).replace('in "<unicode string>",', "in").split())
+        hint = "; put a glob in quotes" if "alias" in cause else ""
+        raise OptionError(f"it is not valid YAML ({cause}){hint}") from None
     if root and any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, yaml.SafeLoader)):
         raise OptionError("YAML aliases (*name) are not read; write the value out, and put a glob in quotes")
     return plain(root) if root else {}

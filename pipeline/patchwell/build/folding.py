@@ -14,6 +14,7 @@ from patchwell.labels.item_labels import ItemLabels
 from patchwell.options import Options
 from patchwell.store.ragged import Integers
 from patchwell.store.versions import Folding, Version
+from patchwell.wording import some
 
 _USUAL_FOLDS = 5
 
@@ -48,6 +49,7 @@ def group_items(items: Items, labels: ItemLabels, options: Options, previous: Ve
             "group; mend it, choose other groups with `group_by`, or pass `folds` to have new folds made"
         )
     notes = ["`folds` was given, so the table's fold column is not used"] if labels.folds and options.folds else []
+    notes += [] if options.group_by else _parted_subjects(items.ids, groups, labels)
     if previous and replace(previous.folding, numbers=folding.numbers) != folding:
         notes.append("the folds were assigned anew, since `folds`, `group_by`, `seed` or the fold column changed")
     elif previous:
@@ -55,8 +57,20 @@ def group_items(items: Items, labels: ItemLabels, options: Options, previous: Ve
         # An item that has changed its group follows the new one.
         stays = (items.stored_rows != NEW) & (previous.groups[items.stored_rows] == groups)
         stays &= np.isin(before, folding.numbers) & ~np.isin(groups, groups[fixed != folds.UNASSIGNED])
+        moved = np.flatnonzero((items.stored_rows != NEW) & (fixed != folds.UNASSIGNED) & (fixed != before)).tolist()
+        notes += [f"the fold column moved {some([items.ids[at] for at in moved])} to other folds"] if moved else []
         fixed = np.where(stays, before, fixed)
     return Grouping(folding, groups, fixed, notes)
+
+
+def _parted_subjects(ids: Sequence[str], groups: NDArray[np.uint64], labels: ItemLabels) -> list[str]:
+    if labels.subjects is None:
+        return []
+    column, subjects = labels.subjects
+    pairs = {(subjects[item], group) for item, group in zip(ids, groups.tolist(), strict=True) if item in subjects}
+    if len(pairs) == len(dict(pairs)):
+        return []
+    return [f"items with the same {column} may be on both sides of a fold; group_by={column!r} keeps them together"]
 
 
 def _groups(items: Items, labels: ItemLabels, folding: Folding, previous: Version | None) -> NDArray[np.uint64]:

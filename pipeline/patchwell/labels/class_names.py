@@ -2,6 +2,9 @@
 
 import json
 import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +12,7 @@ from patchwell import limits
 from patchwell.errors import SourceError
 from patchwell.options import Options, class_file
 from patchwell.text import read_text
+from patchwell.wording import some
 
 BACKGROUND = "background"
 
@@ -35,6 +39,14 @@ def chosen_classes(options: Options) -> ChosenClasses:
     return ChosenClasses(tuple(names.get(number, str(number)) for number in range(max(names) + 1)), by_id=True)
 
 
+def lookalikes(classes: Sequence[str]) -> list[str]:
+    """A note on names that may be spellings of one class."""
+    keys = [re.sub(r"[\s_]+|(?<=.)-(?=.)|\.$", "", unicodedata.normalize("NFKC", name).casefold()) for name in classes]
+    counts = Counter(keys)
+    alike = [name for name, key in zip(classes, keys, strict=True) if counts[key] > 1]
+    return [f"these classes differ only in letter case or punctuation: {some(alike, 12)}"] if alike else []
+
+
 def _from_lines(text: str) -> dict[int, str]:
     """A name a line, counted from 0 unless each line starts with its id."""
     lines = [line.strip() for line in text.split("\n") if line.strip() and line.strip() != "__ignore__"]
@@ -53,5 +65,5 @@ def _from_json(path: Path, text: str) -> dict[int, str]:
             return {int(key): name for key, name in table.items()}
         # nnU-Net's regions are lists of ids, and name none of them.
         return {int(number): name for name, number in table.items() if not isinstance(number, list)}
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
         raise SourceError(f"{path}: expected JSON with class names and their ids ({error})") from None

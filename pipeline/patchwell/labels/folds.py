@@ -18,7 +18,7 @@ ALWAYS_TRAIN = -1
 
 # Names that say which tomogram or person an item is of: copick's and the Data Portal's runs, and BIDS subjects.
 _ORIGIN = re.compile(r"^(.+?)/(?:Reconstructions/)?VoxelSpacing|(?<![A-Za-z0-9])(sub-[A-Za-z0-9]+)")
-_HALF = re.compile(r"(?i)(?:^|[-_./ ])(?:even|evn|odd|half[-_]?(?:map[-_]?)?[12])(?=$|[-_./ ])")
+_HALF = re.compile(r"(?i)(?:^|[-_./ ]|(?<=[0-9]))(?:even|evn|odd|half[-_]?(?:map[-_]?)?[12])(?=$|[-_./ ])")
 _REGRESSION_STRATA = 10
 
 

@@ -4,13 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from patchwell.errors import SourceError
-from patchwell.labels.names import ItemNames
+from patchwell.labels.names import ZERO_PADDED, ItemNames
 from patchwell.labels.numbers import is_number
-from patchwell.labels.tables import Row, Table, checked, column_key, read_table
+from patchwell.labels.tables import Row, Table, checked, column_key, is_workbook, read_table
+from patchwell.sources.formats import format_suffix
 from patchwell.wording import some, suggestion
 
 # Column names are compared in lower case, without spaces or punctuation.
@@ -18,8 +19,11 @@ _ID_COLUMN = re.compile(
     r"(image|img|file|item|sample|case|patient|subject|scan|study|series|tomo|tomogram|volume|run|experiment)?"
     r"(instance)?(id|ids|uid|name|path|file|filename)|image|img|item|case|patient|subject|scan|tomogram|run|experiment"
 )
+LABEL_COLUMNS = ("label", "labels", "class", "classname", "classid", "target", "category", "diagnosis")
+FOLD_COLUMNS = ("fold", "kfold", "cvfold", "foldid")
 _ROW_COLUMNS = ("row", "index", "idx", "id")
 _SAMPLED_CELLS = 200
+_MOST_TITLE_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -58,18 +62,24 @@ class ItemTable:
         return {item: cell for item, row in self.rows.items() if (cell := row.cell(column))}
 
 
-def read_item_table(path: Path, ids: Collection[str], stacked: bool, id_column: str | None) -> ItemTable:
+def read_item_table(
+    path: Path, ids: Collection[str], stacked: bool, id_column: str | None = None, label_column: str | None = None
+) -> ItemTable:
     """With `stacked`, all items are rows of stacks, and a table that names none pairs with them in order."""
+    given = {column_key(name) for name in (id_column, label_column) if name}
 
     def is_header(cells: list[str]) -> bool:
-        keys = list(map(column_key, cells))
-        return len(keys) > 1 and (column_key(id_column) in keys if id_column else any(map(_ID_COLUMN.fullmatch, keys)))
+        keys = set(map(column_key, cells))
+        return len(cells) > 1 and (bool(given & keys) or (not id_column and any(map(_is_usual_column, cells))))
 
     names = ItemNames(ids)
-    table = read_table(path, is_header, comment_may_be_header=True)
+    table = read_table(path, is_header, True, lambda rows, separator: _above_items(rows, separator, names))
     column = None if id_column == "" else _naming_column(table, names)
+    if not (stacked or any(ZERO_PADDED.fullmatch(row.cell(column or 0)) for row in table.rows)):
+        names.allow_lost_zeros()
+        column = _naming_column(table, names) if column is None and id_column != "" else column
     if table.header is None:
-        table = _with_header(table, column, names, len(ids))
+        table = _with_header(table, column, names, len(ids), given)
     found = ItemTable(table, column, {})
     if id_column:
         column = found.chosen("id_column", id_column)
@@ -85,9 +95,33 @@ def read_item_table(path: Path, ids: Collection[str], stacked: bool, id_column: 
         first = f"Its first row is {some(table.rows[0].cells)}" if table.rows else "It has no rows"
         raise SourceError(
             f"{path}: no row matches an item. {first}, and the items are {some(list(islice(ids, 5)))}; "
-            "check `id_column`"
+            f"check `id_column`{', and that the table is on the first sheet' if is_workbook(path) else ''}"
         )
     return found
+
+
+def _is_usual_column(name: str) -> bool:
+    key = column_key(name)
+    return key in LABEL_COLUMNS or key in FOLD_COLUMNS or _ID_COLUMN.fullmatch(key) is not None
+
+
+def _usual_width(rows: Sequence[Row]) -> int:
+    widths = Counter(len(row.cells) for row in rows)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _above_items(rows: list[Row], separator: str | None, names: ItemNames) -> list[Row]:
+    """The rows that may be the header, likeliest first. Titles and labels (`case`, `run`) can read like one."""
+    width = _usual_width(rows)
+
+    def names_no_item(row: Row) -> bool:
+        cells = (cell for cell in row.cells if cell and not _is_usual_column(cell))
+        return len(row.cells) < width or not any(map(names.by_ending, cells))
+
+    if separator is None and (width < 2 or any(cell.endswith((",", ";")) for cell in rows[-1].cells[:-1])):
+        return []
+    above = takewhile(names_no_item, rows)
+    return sorted(above, key=lambda row: (len(row.cells) < width, -sum(map(_is_usual_column, row.cells))))
 
 
 def _matched(table: Table, column: int, names: ItemNames, unmatched: list[str]) -> Iterator[tuple[str, Row]]:
@@ -108,34 +142,52 @@ def _naming_column(table: Table, names: ItemNames) -> int | None:
     width = max((len(row.cells) for row in table.rows[:_SAMPLED_CELLS]), default=0)
     by_name = [column for column, key in enumerate(keys) if _ID_COLUMN.fullmatch(key)]
 
-    def reach(column: int, rows: Sequence[Row]) -> tuple[int, bool, int]:
+    def reach(column: int, rows: Sequence[Row]) -> tuple[bool, int, bool, int]:
         cells = {row.cell(column) for row in rows} - {""}
         # Labels and counters are numbers, and may be the names of files by chance.
         if by_name and column not in by_name and all(map(is_number, cells)):
-            return 0, False, 0
-        return sum(bool(names.matches(cell)) for cell in cells), column in by_name, -column
+            return False, 0, False, 0
+        matching = [cell for cell in cells if names.matches(cell)]
+        # A file's name beats a counter called `id`, even if that fits as many items.
+        return any(map(format_suffix, matching)), len(matching), column in by_name, -column
 
     for rows in (table.rows[:_SAMPLED_CELLS], table.rows):
         reaches = {column: reach(column, rows) for column in range(width) if column >= len(keys) or keys[column]}
         best = max(reaches, key=reaches.__getitem__, default=None)
-        if best is not None and reaches[best][0]:
+        if best is not None and reaches[best][1]:
             return best
     return None
 
 
-def _with_header(table: Table, column: int | None, names: ItemNames, items: int) -> Table:
+def _with_header(table: Table, column: int | None, names: ItemNames, items: int, given: set[str]) -> Table:
     """Drop the title rows of a table whose column names aren't the usual ones, and find its header, if it has one."""
-    width = Counter(len(row.cells) for row in table.rows).most_common(1)[0][0] if table.rows else 0
+    width = _usual_width(table.rows)
     if column is None:
-        # Only the count tells a name from a header, but a number is never one.
-        first = len(table.rows) - items
-        numeric = next((at for at, row in enumerate(table.rows) if is_number(row.cells[-1])), None)
-        first = numeric if numeric is not None else first if 0 <= first <= 5 else 1
+        first = _first_label(table, items, {*LABEL_COLUMNS, *given})
     else:
         first = next(at for at, row in enumerate(table.rows) if names.matches(row.cell(column)))
         first = min(first, next((at + 1 for at, row in enumerate(table.rows) if len(row.cells) >= width), first))
     header = table.rows[first - 1].cells if first and len(table.rows[first - 1 : first]) else []
     return checked(replace(table, header=header if len(header) >= width else None, rows=table.rows[first:]))
+
+
+def _first_label(table: Table, items: int, known: set[str]) -> int:
+    """Where the rows of data begin, in a table that pairs in order. One row off would shift every label."""
+    rows, surplus = table.rows, len(table.rows) - items
+    labels = [row.cells[-1] for row in rows]
+    counts = Counter(labels)
+    headers = [at for at, name in enumerate(labels[: _MOST_TITLE_ROWS + 1]) if column_key(name) in known]
+    if headers and counts[labels[headers[-1]]] == 1:
+        return headers[-1] + 1
+    if rows and rows[0].cells == ["", "0"]:  # As pandas heads a series.
+        return 1
+    if (numeric := next((at for at, label in enumerate(labels) if is_number(label)), None)) is not None:
+        return numeric
+    if surplus == 0 and counts[labels[0]] == 1 and len(counts) < len(labels):
+        raise table.fault(rows[0], f"{labels[0]!r} may be a header or the first label; head the column `label`")
+    # A name that comes again is a label, and neither a title nor a header.
+    repeated = next((at for at, label in enumerate(labels) if counts[label] > 1), len(labels))
+    return min(surplus if 0 <= surplus <= _MOST_TITLE_ROWS else 1, repeated)
 
 
 def _counts_rows(table: Table, column: int) -> bool:

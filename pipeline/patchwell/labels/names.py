@@ -10,6 +10,7 @@ from patchwell.sources.formats import without_suffix
 
 # What RELION, Warp and IMOD add to the name of a tilt series when they reconstruct it.
 _DECORATION = re.compile(r"^rec_|\.tomostar$|(\.mrc)?_[0-9.]+apx$|(_full)?_rec$|_bin[0-9]+$")
+ZERO_PADDED = re.compile(r"0[0-9]+")
 
 
 def folded(name: str) -> str:
@@ -29,11 +30,18 @@ class ItemNames:
     """A name may be an id, a file's name or path, or a folder in an id, in any letter case."""
 
     def __init__(self, ids: Collection[str]) -> None:
-        self._ids = ids
+        self._ids, self._lost_zeros = ids, False
+
+    def allow_lost_zeros(self) -> None:
+        """Let 7 stand for 007, as it does once a spreadsheet has saved it."""
+        self._lost_zeros = True
 
     def matches(self, name: str) -> list[str]:
         """The ids that fit best: none, one, or several if the name is ambiguous."""
-        return self.by_ending(name) or self.in_folder(name) or self._by_series(name)
+        found = self.by_ending(name) or self.in_folder(name) or self._by_series(name)
+        if not found and self._lost_zeros and len(padded := self._padded.get(name, ())) == 1:
+            return self.matches(*padded)
+        return found
 
     def by_ending(self, name: str) -> list[str]:
         """The ids that end with the name, or that it ends with."""
@@ -56,6 +64,13 @@ class ItemNames:
 
     def _by_series(self, name: str) -> list[str]:
         return self._by_undecorated.get(_undecorated(_steps(without_suffix(name))[-1]), "").split("\0")[1:]
+
+    @lazy_property
+    def _padded(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for step in filter(ZERO_PADDED.fullmatch, {*self._by_last_step, *self._by_folder}):
+            found[step.lstrip("0") or "0"].append(step)
+        return found
 
     # Nearly every key has one id, and a list for each would double the memory.
     @lazy_property

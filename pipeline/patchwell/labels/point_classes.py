@@ -1,6 +1,7 @@
 """The points of every item, with ids for their classes."""
 
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from patchwell import limits
 from patchwell.errors import OptionError, SourceError
 from patchwell.geometry import Geometry
-from patchwell.labels.class_names import BACKGROUND, ChosenClasses
+from patchwell.labels.class_names import BACKGROUND, ChosenClasses, lookalikes
 from patchwell.labels.placing import check_placement
 from patchwell.labels.point_files import read_picks
 from patchwell.options import EVERY_CLASS, Options
@@ -20,6 +21,7 @@ from patchwell.units import Length
 from patchwell.wording import counted, natural_order, some, suggestion
 
 _MANY_CLASSES = 20
+_BACKGROUND_LIKE = re.compile(r"(?i)_*(background|bg|none|0)_*")
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,12 @@ def match_points(items: Mapping[str, Geometry], options: Options, chosen: Chosen
     outside, misplaced = check_placement(lists.every)
     faults = (*lists.faults, *misplaced)
     found = sorted(lists.classes, key=natural_order)
-    classes = _classes(root, found, chosen, shared_with_masks=bool(options.masks))
-    ids = {name: number for number, name in enumerate(classes)}
     if chosen.by_id:
-        ids |= {name: int(name) for name in found if name.isdecimal() and int(name) < len(chosen.names)}
+        found, numbered, chosen = _from_class_file(root, found, chosen, shared_with_masks=bool(options.masks))
+    else:
+        numbered = {}
+    classes = _classes(root, found, chosen, shared_with_masks=bool(options.masks))
+    ids = {name: number for number, name in enumerate(classes)} | numbered
     by_item, unusable = defaultdict(list), {fault.name for fault in faults}
     for picks in lists.every:
         if picks.item not in unusable:
@@ -61,22 +65,36 @@ def match_points(items: Mapping[str, Geometry], options: Options, chosen: Chosen
         numbers = np.array([ids.get(name, 0) for picks in own for name in picks.classes], np.int32)
         points[item] = Points(np.concatenate([picks.in_voxels() for picks in own])[numbers > 0], numbers[numbers > 0])
 
-    spellings = Counter(name.casefold() for name in classes)
-    alike = [name for name in classes if spellings[name.casefold()] > 1]
     total = sum(map(len, points.values()))
+    unwanted = sum(len(picks.classes) for own in by_item.values() for picks in own) - total
     numbering = len(classes) - 1 > max(_MANY_CLASSES, total / 4)
     notes = {
-        f"these classes differ only in letter case: {some(alike)}": alike,
+        f"{counted(unwanted, 'point')} of other classes left out": unwanted,
         f"{counted(outside, 'point')} outside the volume: kept, but never sampled": outside,
         f"{len(classes) - 1:,} classes share {total:,} points; if they number them, pass label_column=''": numbering,
     }
-    return ItemPoints(classes, points, (*lists.notes, *(note for note, cause in notes.items() if cause)), faults)
+    own_notes = [note for note, cause in notes.items() if cause]
+    return ItemPoints(classes, points, (*lists.notes, *lookalikes(classes), *own_notes), faults)
+
+
+def _from_class_file(
+    root: Path, found: list[str], chosen: ChosenClasses, shared_with_masks: bool
+) -> tuple[list[str], dict[str, int], ChosenClasses]:
+    """The found classes that are names, the ids of those that are numbers, and the file's names after a background."""
+    first = chosen.names[0]
+    # A detector's list starts with a real class, whose points would be lost as background.
+    shift = int(not _BACKGROUND_LIKE.fullmatch(first) and bool({first, "0"} & set(found)))
+    if shift and shared_with_masks:
+        raise OptionError(f"classes: {first!r} is class 0, the masks' background, but {root} has points of it")
+    numbered = {name: int(name) + shift for name in found if name.isdecimal() and int(name) < len(chosen.names)}
+    names = [name for name in found if name not in numbered]
+    return names, numbered, ChosenClasses((BACKGROUND,) * shift + chosen.names, by_id=True)
 
 
 def _classes(root: Path, found: list[str], chosen: ChosenClasses, shared_with_masks: bool) -> tuple[str, ...]:
     names = list(chosen.after_background or found)
     if chosen.by_id:
-        names += [name for name in found if name not in chosen.names and not name.isdecimal()]
+        names += [name for name in found if name not in chosen.names]
     elif not shared_with_masks:
         check_chosen(root, chosen.after_background, found)
     if BACKGROUND in names:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress, islice
 from pathlib import Path
 
@@ -103,7 +103,7 @@ class _Matcher:
         if reader is None:
             return read_point_table(file, self.options, lambda name: bool(self.names.matches(name)))
         try:
-            return reader(file, self.options)
+            return _overridden(reader(file, self.options), self.options)
         except NoPointsError as error:
             if file == self.root:
                 raise SourceError(f"{file}: {error}") from None
@@ -182,6 +182,23 @@ class _Matcher:
         coords, shifts = table.coords[rows], None if table.shifts is None else table.shifts[rows]
         geometry = self.items[item]
         return Picks(table.path, item, geometry, coords, classes, table.order, unit, picked_at, shifts, table.centred)
+
+
+def _overridden(points: PointList, options: Options) -> PointList:
+    """Options beat what a format says, as they beat a table's header."""
+    notes, coords, order = list(points.notes), points.coords, points.order
+    if points.unit != VOXEL and options.point_units not in (None, points.unit):
+        notes.append(f"point_units={options.point_units} overrides the file's own unit, {points.unit}")
+    given = "".join(axis for axis in options.point_axes or order if axis in "zyx")
+    if given != order:
+        if sorted(given) != sorted(order):
+            raise SourceError(f"{points.path}: point_axes={options.point_axes} doesn't suit {len(order)} coordinates")
+        notes.append(f"point_axes={options.point_axes} overrides the file, which says {order}")
+        # The file's x is what `given` names first.
+        columns = [order[::-1].index(order[given.index(axis)]) for axis in order[::-1]]
+        shifts = None if points.shifts is None else points.shifts[:, columns]
+        points = replace(points, coords=coords[:, columns], order=given, shifts=shifts)
+    return replace(points, notes=tuple(notes))
 
 
 def _mentions(name: str, item: str) -> bool:

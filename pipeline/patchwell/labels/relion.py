@@ -68,7 +68,7 @@ class _Particles:
             return None
         values = self._parsed(optics, name)
         if len(set(values)) == 1:
-            return np.full(len(self.block.lines), values[0])
+            return np.full(max(map(len, self.block.columns.values())), values[0])
         by_group = dict(zip(optics.columns.get("rlnopticsgroup", ()), values, strict=False))
         groups = self.block.columns.get("rlnopticsgroup", [""])
         if not set(groups) <= set(by_group):

@@ -4,9 +4,10 @@ import csv
 import io
 import math
 import re
+import unicodedata
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
@@ -29,7 +30,8 @@ _SAMPLED_ROWS = 100
 # A last line of our own: only an unclosed quote makes it part of a cell.
 _END = "\uffff"
 # A spreadsheet's errors (#N/A, #REF!) start like comments, but they stand for a lost value.
-_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
+SHEET_ERROR = re.compile(r"#(?:N/A|[A-Z/0]+[!?])")
+_COMMENT = re.compile(rf"(?!{SHEET_ERROR.pattern})#|```")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,13 +72,19 @@ class Table:
         return values
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool], comment_may_be_header: bool) -> Table:
-    """Read a table whose header, if it has one, is the first row that `is_header` accepts."""
-    text = _sheet_as_text(path) if path.suffix.lower() == ".xlsx" else read_text(path)
+def read_table(
+    path: Path,
+    is_header: Callable[[list[str]], bool],
+    comment_may_be_header: bool,
+    candidates: Callable[[list[Row], str | None], Iterable[Row]] = lambda rows, _: rows,
+) -> Table:
+    """Read a table whose header, if it has one, is the first of the `candidates` that `is_header` accepts."""
+    # macOS stores accents as separate characters, which would make two classes of one.
+    text = unicodedata.normalize("NFC", _sheet_as_text(path) if is_workbook(path) else read_text(path))
     try:
         samples = {separator: list(islice(_rows(text, separator), _SAMPLED_ROWS)) for separator in _SEPARATORS}
         for separator, sample in samples.items():
-            if header := next((row for row in sample if is_header(row.cells)), None):
+            if header := next((row for row in candidates(sample, separator) if is_header(row.cells)), None):
                 # Files joined end to end repeat their header.
                 rows = [row for row in _rows(text, separator) if row.line > header.line and row.cells != header.cells]
                 return checked(Table(path, separator, header.cells, rows))
@@ -87,12 +95,25 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool], comment_may_b
         raise SourceError(f"{path}: it is not a text table ({error})") from None
 
 
-def _fit(sample: list[Row], separator: str | None) -> tuple[bool, int]:
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() == ".xlsx"
+
+
+def _fit(sample: list[Row], separator: str | None) -> tuple[bool, int, int]:
     """How well a separator suits rows that have no known header."""
     split = sum(len(row.cells) > 1 for row in sample) > len(sample) / 2
     # A comma with digits on both sides may be a decimal one, and a space may be part of a name.
     certain = separator in ("\t", ";", "|") or (separator == "," and not all(map(_has_decimal_comma, sample)))
-    return split and certain, sum(is_number(cell) for row in sample for cell in row.cells)
+    cells = [cell for row in sample for cell in row.cells]
+    # Columns may be lined up with spaces and tabs alike.
+    if separator == "\t" and any(map(_holds_several_numbers, cells)):
+        certain = False
+    numbers = sum(is_number(cell) and (" " not in cell or separator != ",") for cell in cells)
+    return split and certain, numbers, -sum(cell.endswith((",", ";", "|")) for cell in cells)
+
+
+def _holds_several_numbers(cell: str) -> bool:
+    return " " in cell and not is_number(cell) and all(map(is_number, cell.split()))
 
 
 def _has_decimal_comma(row: Row) -> bool:
@@ -137,7 +158,7 @@ def column_key(name: str) -> str:
 
 
 def _sheet_as_text(path: Path) -> str:
-    """The workbook's first sheet, with tabs between its cells."""
+    """The workbook's first visible sheet, with tabs between its cells."""
     import openpyxl
 
     text = io.StringIO()
@@ -146,7 +167,7 @@ def _sheet_as_text(path: Path) -> str:
             if sum(member.file_size for member in archive.infolist()) > limits.TABLE_BYTES:
                 raise UnreadableError(f"it unpacks to over {format_bytes(limits.TABLE_BYTES)}, the limit for a table")
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            sheet = book.worksheets[0]
+            sheet = min(book.worksheets, key=lambda one: one.sheet_state != "visible")
             sheet.reset_dimensions()  # Some programs state them wrongly.
             csv.writer(text, delimiter="\t", lineterminator="\n").writerows(sheet.iter_rows(values_only=True))
     return text.getvalue()

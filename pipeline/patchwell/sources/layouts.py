@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,8 @@ def known_layout(source: Path, options: Options) -> KnownLayout | None:
         for recognise in (_copick, _byu, _carvana, _cassava, _nnunet):
             if layout := recognise(source, options.subset or "train"):
                 return layout
-            for subset in [options.subset] if options.subset else ["train", "test"]:
-                if (layout := recognise(source.parent, subset)) and layout.folder == source:
+            for top, subset in product(source.parents[:2], [options.subset] if options.subset else ["train", "test"]):
+                if (layout := recognise(top, subset)) and source in (layout.folder, _outermost(layout.folder)):
                     return layout
     if options.subset:
         raise OptionError(f"{source}: it is no known layout with a {options.subset} set; choose files with `include`")
@@ -76,9 +77,10 @@ def _configured_radii(folders: Sequence[Path]) -> Iterator[tuple[str, str]]:
     ):
         try:
             objects = json.loads(read_text(file))["pickable_objects"]
-        except (SourceError, LookupError, TypeError, ValueError):
+            radii = [(one["name"], f"{one['radius']}A") for one in objects if one.get("radius")]
+        except (SourceError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
             continue
-        yield from ((one["name"], f"{one['radius']}A") for one in objects if one.get("radius"))
+        yield from radii
         return
 
 
@@ -104,6 +106,10 @@ def _innermost(folder: Path) -> Path:
     return folder / folder.name if (folder / folder.name).is_dir() else folder
 
 
+def _outermost(folder: Path) -> Path:
+    return folder.parent if folder.parent.name == folder.name else folder
+
+
 def _cassava(top: Path, subset: str) -> KnownLayout | None:
     images, names = top / f"{subset}_images", top / "label_num_to_disease_map.json"
     if not (images.is_dir() and names.is_file()):
@@ -123,7 +129,7 @@ def _nnunet(top: Path, subset: str) -> KnownLayout | None:
         raise SourceError(f"{described}: it is not valid JSON ({error})") from None
     several = len(description.get("channel_names") or description.get("modality") or ()) > 1
     flat = description.get("file_ending", "").lower() in (".png", ".bmp")
-    options: dict[str, Any] = {"axes": "czyx"} if several and not flat else {}
+    options: dict[str, Any] = {"axes": "cyx" if flat else "czyx"} if several else {}
     if (masks := top / images.name.replace("images", "labels")).is_dir():
         options |= {"masks": masks, "classes": described}
     return KnownLayout("nnU-Net", images, options)
