@@ -60,6 +60,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         ("patient,label\np1,a\np2,b", ["p1/t1", "p1/t2", "p2/t1"], {}, ["a", "a", "b"]),
         ("species,\ncat,\ndog,\ndog,\nowl,", ROWS, {}, ["cat", "dog", "dog", "owl"]),
         ("cat\ndog\ndog\ncat", ROWS, {}, ["cat", "dog", "dog", "cat"]),
+        ("label\n1,5\n2,5\n3\n4,25", ROWS, {}, [1.5, 2.5, 3, 4.25]),
+        ("kind\nclass 1\nclass 2\nx\nx", ROWS, {"label_column": "kind"}, ["class 1", "class 2", "x", "x"]),
         (",0\n0,1\n1,0\n2,1\n3,1", ROWS, {}, ["1", "0", "1", "1"]),
         ("row,label\n4,a\n1,b\n2,b", ROWS, {}, ["b", "b", None, "a"]),
     ],

@@ -10,7 +10,7 @@ from pathlib import Path
 from patchwell.errors import SourceError
 from patchwell.labels.names import ZERO_PADDED, ItemNames
 from patchwell.labels.numbers import is_number
-from patchwell.labels.tables import Row, Table, checked, column_key, is_workbook, read_table
+from patchwell.labels.tables import Row, Table, checked, column_key, is_workbook, read_column, read_table
 from patchwell.sources.formats import format_suffix
 from patchwell.wording import some, suggestion
 
@@ -72,7 +72,13 @@ def read_item_table(
         keys = set(map(column_key, cells))
         return len(cells) > 1 and (bool(given & keys) or (not id_column and any(map(_is_usual_column, cells))))
 
+    def is_label_name(name: str) -> bool:
+        return not re.search("[,;|]", name) and column_key(name) in {*LABEL_COLUMNS, *given}
+
     names = ItemNames(ids)
+    lone = read_column(path, is_label_name) if stacked and not id_column else None
+    if lone and len(lone.rows) == len(ids):
+        return _by_position(ItemTable(lone, None, {}), list(ids), None)
     table = read_table(path, is_header, True, lambda rows, separator: _above_items(rows, separator, names))
     column = None if id_column == "" else _naming_column(table, names)
     if not (stacked or any(ZERO_PADDED.fullmatch(row.cell(column or 0)) for row in table.rows)):

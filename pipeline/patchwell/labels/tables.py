@@ -79,8 +79,7 @@ def read_table(
     candidates: Callable[[list[Row], str | None], Iterable[Row]] = lambda rows, _: rows,
 ) -> Table:
     """Read a table whose header, if it has one, is the first of the `candidates` that `is_header` accepts."""
-    # macOS stores accents as separate characters, which would make two classes of one.
-    text = unicodedata.normalize("NFC", _sheet_as_text(path) if is_workbook(path) else read_text(path))
+    text = _text(path)
     try:
         samples = {separator: list(islice(_rows(text, separator), _SAMPLED_ROWS)) for separator in _SEPARATORS}
         for separator, sample in samples.items():
@@ -93,6 +92,26 @@ def read_table(
         return _under_comment(table, text, is_header) if comment_may_be_header else table
     except csv.Error as error:
         raise SourceError(f"{path}: it is not a text table ({error})") from None
+
+
+def read_column(path: Path, is_name: Callable[[str], bool]) -> Table | None:
+    """The table, if it is one column whose first row `is_name` accepts. Its commas and spaces then part nothing."""
+    try:
+        rows = _rows(_text(path), "\t")
+        header = next(rows, None)
+        if header is None or len(header.cells) > 1 or not is_name(header.cells[0]):
+            return None
+        below = list(rows)
+    except csv.Error:
+        return None
+    if all(len(row.cells) == 1 and (is_number(row.cells[0]) or not re.search("[,;|]", row.cells[0])) for row in below):
+        return checked(Table(path, "\t", header.cells, below))
+    return None
+
+
+def _text(path: Path) -> str:
+    # macOS stores accents as separate characters, which would make two classes of one.
+    return unicodedata.normalize("NFC", _sheet_as_text(path) if is_workbook(path) else read_text(path))
 
 
 def is_workbook(path: Path) -> bool:
