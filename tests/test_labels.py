@@ -76,6 +76,7 @@ def test_tables(tmp_path, content, ids, options, expected):
         ("id,label\n007,1\na b,l\nc,0", IDS, "line 3: 'l' is unlike the other labels"),
         ("id,label\n007,1.5\na b,(0.5)\nc,2.5", IDS, r"line 3: '\(0.5\)' is unlike"),
         ("id,label\n007,cat\nc,#REF!", IDS, "line 3: '#REF!' is unlike"),
+        ('id,label\n007,3\nc,"1,2"', IDS, "line 3: '1,2' may be several labels"),
         ("id,label\n007,\nc,", IDS, "label column is blank"),
         ("id,label\nc,cat\nc.png,dog", IDS, "line 3: it says something else of c than line 2"),
         ("id,age,mass\nc,1,2", IDS, "pass `label_column`"),

@@ -172,6 +172,19 @@ def test_renumbered_palettes_go_by_colour(pictures):
     check(pictures.prepare(), **masks)
 
 
+def test_a_later_mask_with_another_palette_changes_no_ids(pictures):
+    masks = {name: pictures.add(name, (0, 3)) for name in "ab"}
+    for name, mask in masks.items():
+        write_paletted(pictures.mask(name), mask)
+    pictures.prepare()
+    late = pictures.add("c", (0, 3))
+    write_paletted(pictures.mask("c"), late // 3, COLOURS[[0, 3]])
+    with pytest.raises(pw.SourceError, match=r"c_mask\.png: it lacks the palette of the stored masks"):
+        pictures.prepare()
+    check(pictures.prepare(on_error="skip"), **masks)
+    check(pictures.prepare(classes="#ff0000"), **{name: mask // 3 for name, mask in {**masks, "c": late}.items()})
+
+
 def test_a_grey_palette_among_grey_pictures_gives_levels(pictures):
     masks = {"a": pictures.add("a", (0, 4)), "b": pictures.add("b", (0, 4))}
     write_paletted(pictures.mask("b"), masks["b"] // 4, np.repeat(np.uint8([0, 4]), 3))

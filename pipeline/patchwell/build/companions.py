@@ -8,7 +8,7 @@ from patchwell.build.budget import Budget
 from patchwell.build.pictures import unify_pictures
 from patchwell.errors import SourceError
 from patchwell.labels.aligning import aligned
-from patchwell.labels.mask_values import as_masks
+from patchwell.labels.mask_pictures import as_masks, refuse_other_palettes
 from patchwell.labels.pairing import MASK_WORDS, TARGET_WORDS, Pairs, pair, words
 from patchwell.options import Options
 from patchwell.paths import split_key
@@ -31,13 +31,17 @@ class Companions:
     key: str | None
     # Both they and SOURCE were named as single files, so they belong together whatever their names.
     both_single: bool
+    # The palette whose indices the stored masks hold.
+    palette: bytes | None
 
 
 def companion_path(options: Options, role: str) -> str | None:
     return options.masks if role == "mask" else options.paired
 
 
-def set_apart(source: Path, files: list[Found], options: Options) -> tuple[list[Found], list[Companions]]:
+def set_apart(
+    source: Path, files: list[Found], options: Options, palette: bytes | None
+) -> tuple[list[Found], list[Companions]]:
     """The files that are items, and those of each companion. They may lie in one folder."""
     found, items = [], files
     given = {role: split_key(text) for role in _NOUNS if (text := companion_path(options, role))}
@@ -57,7 +61,7 @@ def set_apart(source: Path, files: list[Found], options: Options) -> tuple[list[
                         f"{files[0].base}: the items and their {_NOUNS[role]}s are the same files; "
                         "tell them apart with a glob, or with PATH#KEY for an array in each file"
                     )
-        found.append(Companions(role, theirs, key, single))
+        found.append(Companions(role, theirs, key, single, palette if role == "mask" else None))
     files = items
     if options.labels and split_key(options.labels)[1] is None:
         labels = Path(options.labels)
@@ -129,6 +133,8 @@ def _open_pairs(
     images: Mapping[str, Source], companions: Companions, reading: Reading, budget: Budget
 ) -> tuple[Opened, Pairs]:
     opened, is_mask = open_files(companions.files, reading, budget.admit), companions.role == "mask"
+    if companions.palette is not None:
+        refuse_other_palettes(opened, companions.palette)
     others, notes = as_masks(opened.sources) if is_mask else (opened.sources, unify_pictures(opened.sources))
     pairs = pair(images, others, _NOUNS[companions.role], companions.both_single)
     return opened, replace(pairs, notes=notes + pairs.notes)

@@ -20,6 +20,7 @@ from patchwell.sources.opening import Fault, open_files
 from patchwell.sources.regrid import resampled, resized
 from patchwell.sources.source import Source
 from patchwell.store.root import is_dataset
+from patchwell.store.versions import Version
 from patchwell.wording import grouped_notes, some
 
 _MASK_LIKE = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels?|gt)(?![a-z])")
@@ -38,12 +39,12 @@ class Inputs:
     passed_over: set[str] = field(default_factory=set)
 
 
-def open_inputs(source: Path, settings: Settings, budget: Budget) -> Inputs:
+def open_inputs(source: Path, settings: Settings, budget: Budget, previous: Version | None) -> Inputs:
     options, layout = settings.options, settings.layout
     within = layout.folder.relative_to(source).as_posix() if layout and layout.folder != source else ""
     inputs = Inputs(Selection(options.include, options.exclude, within))
     listing = find_files(source, inputs.selection, skip=is_dataset)
-    files, companions = set_apart(source, listing.files, options)
+    files, companions = set_apart(source, listing.files, options, _stored_palette(settings, previous))
     inputs.notes += listing.notes
     if layout and layout.by_run:
         files, notes = one_reconstruction(layout.folder, files)
@@ -70,6 +71,13 @@ def open_inputs(source: Path, settings: Settings, budget: Budget) -> Inputs:
         for one in companions:
             inputs.sources[one.role] = add_companions(images, one, options, budget, inputs.faults, inputs.notes)
     return inputs
+
+
+def _stored_palette(settings: Settings, previous: Version | None) -> bytes | None:
+    """It holds until `masks` or `classes` is changed."""
+    if previous and all(previous.options.get(name) == settings.to_store.get(name) for name in ("masks", "classes")):
+        return previous.mask_palette
+    return None
 
 
 def _first_rows(images: Mapping[str, Source]) -> Iterator[Source]:

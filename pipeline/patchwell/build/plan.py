@@ -75,7 +75,7 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     settings = settle(source, given, previous)
     options, budget = settings.options, Budget(settings.options, reserved)
 
-    inputs = open_inputs(source, settings, budget)
+    inputs = open_inputs(source, settings, budget, previous)
     images, faults = inputs.sources["image"], inputs.faults
     kept, notes = carry_over(previous, source, inputs, options)
     items = Items.of(sorted([*images, *kept], key=natural_order), inputs.sources, options, previous)

@@ -12,6 +12,7 @@ from patchwell.build.folding import rarest_classes
 from patchwell.build.labelling import Member, final_labels, final_points, renumbered, spatial_classes
 from patchwell.build.plan import Plan
 from patchwell.labels.folds import regression_strata
+from patchwell.labels.mask_pictures import indexed_palette
 from patchwell.labels.point_classes import radii_of
 from patchwell.points import Points
 from patchwell.store.patch_index import VoxelIndex
@@ -50,6 +51,7 @@ def publish(plan: Plan, converted: Converted, index: VoxelIndex) -> Outcome:
         index=index,
         classes=classes,
         mask_ids=converted.mask_classes.ids,
+        mask_palette=indexed_palette(filter(None, plan.items.sources.get("mask", ()))),
         points=points,
         radii=radii_of(classes, plan.options.radius),
         label_classes=label_classes,

@@ -25,7 +25,8 @@ class ChosenClasses:
 
     @property
     def after_background(self) -> tuple[str, ...]:
-        return self.names[1:] if self.by_id or self.names[:1] == (BACKGROUND,) else self.names
+        starts_with_it = self.by_id or "".join(self.names[:1]).casefold().strip("_") == BACKGROUND
+        return self.names[1:] if starts_with_it else self.names
 
 
 def chosen_classes(options: Options) -> ChosenClasses:

@@ -160,6 +160,11 @@ def _values(found: ItemTable, column: int, listed: bool) -> Raw:
     words = {cell for cell in distinct - numbers if cell.lower() not in _MISSING_NUMBER}
     numbered = [item for item, cell in cells.items() if cell in numbers]
     if numbers and not words:
+        # Between commas, a quoted "1,2" beside a plain 3 is far more often two labels than one and a fifth.
+        lists = [item for item in numbered if "," in cells[item]] if found.table.separator == "," else []
+        if 0 < len(lists) < len(numbered):
+            cause = f"{cells[lists[0]]!r} may be several labels, and an item has one; write decimals with a point"
+            raise found.table.fault(found.rows[lists[0]], cause)
         return _numbers(found, column, numbered, "number")
     # One slip would otherwise turn every number into a name with another id.
     slips = words if 2 * len(numbered) > len(cells) and not listed else set(filter(SHEET_ERROR.match, words))

@@ -5,7 +5,7 @@ A *code* is a voxel as the file has it, with a colour's three bytes in one numbe
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,8 @@ from patchwell.compiled import kernel
 from patchwell.labels.class_names import BACKGROUND, ChosenClasses
 from patchwell.sources.header import UnreadableError
 from patchwell.sources.picture import Picture
-from patchwell.sources.source import Source, with_picture_channels
-from patchwell.sources.views import leaves, with_leaves
+from patchwell.sources.source import Source
+from patchwell.sources.views import leaves
 from patchwell.wording import some
 
 Codes = NDArray[np.int64]
@@ -29,35 +29,6 @@ _MOST_BLURRED_SHARE = 0.05
 _MANY_UNUSED_IDS = 100
 _MANY_COLOURS = 256
 _BINARY = {0, 1, *_WHITES}
-
-
-def as_masks(sources: Mapping[str, Source]) -> tuple[dict[str, Source], list[str]]:
-    """Have pictures give palette indices, or their colours without alpha."""
-    pictures = [picture for source in sources.values() for picture in leaves(source.array, Picture)]
-    palettes = sorted({picture.palette for picture in pictures if picture.palette is not None}, key=len)
-    # Programs that shrink files renumber the palette of each, which leaves only the colours to go by.
-    are_grey = all(palette[::3] == palette[1::3] == palette[2::3] for palette in palettes)
-    by_index = all(palettes[-1].startswith(palette) for palette in palettes) and not any(
-        picture.palette is None and (are_grey or picture.shape[2] > 2) for picture in pictures
-    )
-
-    def as_mask(picture: Picture) -> Picture:
-        indices = by_index and picture.palette is not None
-        channels = 1 if indices or picture.lossy or picture.shape[2] < 3 else 3
-        return replace(picture, shape=(*picture.shape[:2], channels), indices=indices)
-
-    masks = {}
-    for item, source in sources.items():
-        if source.is_picture:
-            array = with_leaves(source.array, Picture, as_mask)
-            channels = max(picture.shape[2] for picture in leaves(array, Picture))
-            source = with_picture_channels(replace(source, array=array), channels)
-        masks[item] = source
-    notes = {
-        "the masks don't share one palette, so their classes go by colour, not by index": palettes and not by_index,
-        "JPEG masks are read as two classes, split at half brightness": any(one.lossy for one in pictures),
-    }
-    return masks, [note for note, cause in notes.items() if cause]
 
 
 def codes_of(values: NDArray[Any]) -> NDArray[np.integer[Any]]:

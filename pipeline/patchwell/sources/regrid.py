@@ -126,7 +126,8 @@ def _taps(start: int, stop: int, step: float, shift: float, length: int, nearest
     """
     centres = np.arange(start, stop) * step + shift
     if nearest or step == 1:
-        return np.clip(np.floor(centres + 0.5), 0, length - 1).astype(np.int64), np.ones((len(centres), 1))
+        # The margin lets a tie go to the later voxel however the product was rounded.
+        return np.clip(np.floor(centres + 0.5 + 1e-9), 0, length - 1).astype(np.int64), np.ones((len(centres), 1))
     reach, centres = max(step, 1.0), np.clip(centres, -0.5, length - 0.5)
     firsts = np.maximum(np.floor(centres - reach) + 1, 0).astype(np.int64)
     places = firsts[:, None] + np.arange(math.ceil(2 * reach))

@@ -24,7 +24,7 @@ def quantiles_of(places: Places) -> list[Quantiles]:
 
 
 def _of_rows(part: Part, rows: Integers, few: bool) -> list[Quantiles]:
-    if not isinstance(part, Pack) or (part.has_quantiles and len(rows) == part.rows):
+    if not isinstance(part, Pack) or (part.has_quantiles and len(rows) == part.rows and not few):
         return part.quantiles()
     if few:
         reader, channels = VoxelReader(), part.storage.channels

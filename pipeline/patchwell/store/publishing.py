@@ -43,6 +43,7 @@ class Contents:
     index: VoxelIndex
     classes: Sequence[str]
     mask_ids: Mapping[int, int]
+    mask_palette: bytes | None
     points: Sequence[Points | None] | None
     radii: dict[str, str]
     label_classes: Sequence[str]
@@ -96,6 +97,7 @@ def _attributes(contents: Contents, columns: Columns) -> dict[str, Any]:
         "layout": contents.layout,
         "classes": contents.classes,
         "label_classes": contents.label_classes,
+        "mask_palette": None if contents.mask_palette is None else contents.mask_palette.hex(),
         "radii": contents.radii,
         "folding": asdict(contents.folding),
         "patch": contents.grid.size,

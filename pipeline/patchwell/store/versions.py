@@ -64,6 +64,8 @@ class Version:
             self.layout: str | None = attributes["layout"]
             self.classes: tuple[str, ...] = tuple(attributes["classes"])
             self.label_classes: tuple[str, ...] = tuple(attributes["label_classes"])
+            palette = attributes["mask_palette"]
+            self.mask_palette = None if palette is None else bytes.fromhex(palette)
             self.radii: dict[str, str] = attributes["radii"]
             self.folding = Folding(**{field.name: attributes["folding"][field.name] for field in fields(Folding)})
             self.grid = Grid(tuple(attributes["patch"]), tuple(attributes["stride"]))
