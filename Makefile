@@ -18,6 +18,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.runtime
 	$(BIN)/python benchmarks/tomograms.py
+	$(BIN)/python benchmarks/stacks.py
 
 # Resolves afresh, so run it with the oldest Python supported: its pins then suit the newer ones too.
 lock:

@@ -1,0 +1,91 @@
+"""Many small images: peak memory, the number of files, opening, and how time grows. All data is simulated.
+
+It needs 25 GB of disk, and takes about a quarter of an hour.
+"""
+
+import argparse
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from measuring import Run, files_in, run_patchwell, size_of, verdict
+
+MANY = 300_000
+MEMORY = 10**9
+MOST_FILES = 2000
+# Ten times the items may take this much more than ten times as long.
+SLACK = 1.2
+OPENING = """
+import pathlib, sys, time
+import patchwell as pw
+opening = pw.open  # Loads NumPy and numba, which is no part of opening.
+started = time.perf_counter()
+len(opening(sys.argv[1]))
+print(time.perf_counter() - started, pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+
+
+def write_stack(path: Path, count: int, side: int) -> None:
+    random = np.random.default_rng(0)
+    with path.open("wb") as file:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (count, side, side)}
+        np.lib.format.write_array_header_1_0(file, header)
+        for first in range(0, count, 100):
+            file.write(random.standard_normal((min(100, count - first), side, side)).data)
+
+
+def write_files(folder: Path, count: int, side: int) -> None:
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    for number in range(count):
+        np.save(folder / f"image_{number:06}.npy", random.standard_normal((side, side)))
+
+
+def convert(folder: Path, kind: str, count: int, side: int) -> tuple[Run, Path]:
+    source, output = folder / ("stack.npy" if kind == "stack" else "files"), folder / f"{kind}-{count}-{side}.zarr"
+    (write_stack if kind == "stack" else write_files)(source, count, side)
+    run = run_patchwell("prepare", source, output, *(["--axes", "nyx"] if kind == "stack" else []))
+    source.unlink() if kind == "stack" else shutil.rmtree(source)
+    print(
+        f"{kind}, {count:,} of {side}×{side}: {run.seconds:.1f} s, peak {run.peak_bytes / 1e6:.0f} MB, "
+        f"{size_of(output) / 1e9:.2f} GB in {len(files_in(output))} files",
+        flush=True,
+    )
+    return run, output
+
+
+def open_cost(dataset: Path) -> Run:
+    done = subprocess.run([sys.executable, "-c", OPENING, dataset], check=True, capture_output=True, text=True)
+    seconds, kilobytes = done.stdout.split()
+    return Run(float(seconds), 1024 * int(kilobytes))
+
+
+def measure(folder: Path) -> list[bool]:
+    # Compiles the kernels too, so that no later run pays for that.
+    _, tiny = convert(folder, "stack", 10, 64)
+    start_up, verdicts = convert(folder, "stack", 11, 64)[0].seconds, []
+    cases = [(kind, count, 64) for kind in ("stack", "files") for count in (MANY // 10, MANY)]
+    runs = {case: convert(folder, *case) for case in [*cases, ("stack", MANY // 10, 256)]}
+    for (kind, count, side), (run, output) in runs.items():
+        name, files = f"{kind}, {count:,} of {side}×{side}", len(files_in(output))
+        figure = f"{run.peak_bytes / 1e6:.0f} MB, {files} files"
+        verdicts.append(verdict(name, figure, "1 GB, 2,000 files", run.peak_bytes < MEMORY and files < MOST_FILES))
+    for kind in ("stack", "files"):
+        few, many = (runs[kind, count, 64][0].seconds - start_up for count in (MANY // 10, MANY))
+        name = f"{kind}, time for ten times the items, without start-up"
+        verdicts.append(verdict(name, f"{many / few:.1f}×", f"{10 * SLACK:.0f}× at most", many / few < 10 * SLACK))
+    small, large = open_cost(tiny), open_cost(runs["stack", MANY, 64][1])
+    more = large.peak_bytes - small.peak_bytes
+    figure = f"{large.seconds * 1e3:.0f} ms, {more / 1e6:.0f} MB more than for 10 items"
+    return [*verdicts, verdict(f"pw.open of {MANY:,}", figure, "1 s, 100 MB", large.seconds < 1 and more < 10**8)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scratch", help="where the data goes; by default the system's temporary folder")
+    with TemporaryDirectory(dir=parser.parse_args().scratch) as scratch:
+        sys.exit(not all(measure(Path(scratch))))
