@@ -11,10 +11,12 @@ from patchwell.store.versions import Version
 from patchwell.wording import counted, some
 
 
-def carry_over(previous: Version | None, source: Path, inputs: Inputs, options: Options) -> tuple[list[str], list[str]]:
-    """The ids to keep as they are stored, and notes."""
+def carry_over(
+    previous: Version | None, source: Path, inputs: Inputs, options: Options
+) -> tuple[list[str], list[str], list[str]]:
+    """The ids to keep as they are stored: those whose source is gone, and those whose source is bad. Also notes."""
     if previous is None:
-        return [], []
+        return [], [], []
     images, faulty = inputs.sources["image"], {fault.name for fault in inputs.faults}
     absent = [(row, item) for row, item in enumerate(previous.ids) if item not in images]
     opened = {one.file.relative for one in images.values()} if absent else set()
@@ -38,7 +40,7 @@ def carry_over(previous: Version | None, source: Path, inputs: Inputs, options: 
         f"{counted(len(missing), 'item')} without a source kept as stored, whatever the options now say "
         f"(`remove_missing` drops them): {some(missing)}": missing,
     }
-    return missing + unreadable, [note for note, cause in notes.items() if cause]
+    return missing, unreadable, [note for note, cause in notes.items() if cause]
 
 
 def _fingerprint(previous: Version, row: int) -> int | None:

@@ -1,6 +1,7 @@
 """Points and per-item labels: read while planning, and given their class ids once the masks have theirs."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,18 +43,21 @@ class Member:
     # None if it is kept as stored, in this row of the previous version.
     source: Source | None
     stored_row: int
+    # Its source is there but can't be used. New labels may describe the new content, so it keeps the stored ones.
+    is_stale: bool
 
 
 def read_annotations(
     items: Mapping[str, Geometry | None],
     unplaceable: Collection[str],
-    stacked: bool,
+    images: Mapping[str, Source],
     settings: Settings,
     previous: Version | None,
 ) -> Annotations:
     """`classes` is for masks and points if there are any, and the column options are for `labels` if that is given."""
     options, chosen = settings.options, chosen_classes(settings.options)
     for_labels = ChosenClasses() if options.masks or options.points else chosen
+    stacked = all(one.counted_by for one in images.values())
     labels = read_labels(items, stacked, options, for_labels, previous.label_classes if previous else ())
     if options.points is None:
         return Annotations(chosen, ItemPoints(), labels)
@@ -91,6 +95,9 @@ def final_points(
 ) -> tuple[list[Points | None], list[str]]:
     """On each item's stored grid. An item that is kept as stored keeps its points, unless a list has others."""
     read = annotations.points.numbered_as(classes)
+    for member in members:
+        if member.is_stale:
+            read.pop(member.id, None)
     if previous:
         stored = {one.id: previous.points(one.stored_row) for one in members if not one.source and one.id not in read}
         read |= ItemPoints(
@@ -110,18 +117,20 @@ def final_labels(
     """NaN for an item that has none."""
     if not labels.values:
         return None, []
-    values = np.array([labels.values.get(member.id, math.nan) for member in members], np.float64)
+    values = np.array([math.nan if one.is_stale else labels.values.get(one.id, math.nan) for one in members])
     if previous and previous.labels is not None:
         ids = {name: number for number, name in enumerate(labels.classes)}
+        new_ids = {number: ids.get(name, math.nan) for number, name in enumerate(previous.label_classes)}
         for at in np.flatnonzero(np.isnan(values)).tolist():
             if not members[at].source and not math.isnan(old := previous.labels[members[at].stored_row]):
                 numbers = not (previous.label_classes or labels.classes)
-                values[at] = old if numbers else ids.get(dict(enumerate(previous.label_classes)).get(old, ""), math.nan)
+                values[at] = old if numbers else new_ids.get(old, math.nan)
     without = [members[at].id for at in np.flatnonzero(np.isnan(values)).tolist()]
     return values, [f"{counted(len(without), 'item')} without a label: {some(without)}"] if without else []
 
 
 def renumbered(before: Sequence[str], after: Sequence[str]) -> list[str]:
     ids = {name: number for number, name in reversed(list(enumerate(after)))}
-    moved = [name for number, name in enumerate(before) if ids.get(name, number) != number and before.count(name) == 1]
+    uses = Counter(before)
+    moved = [name for number, name in enumerate(before) if ids.get(name, number) != number and uses[name] == 1]
     return [f"`classes` gave new ids to {some(moved)}"] if moved else []

@@ -48,6 +48,8 @@ class Plan:
     previous: Version | None
     catalogue: Catalogue
     items: Items
+    # The ids of those that are kept because their source is gone.
+    missing: frozenset[str]
     # The items whose sources have no known fault, and by role those of them that no finished part holds.
     usable: Flags
     pending: Mapping[str, Flags]
@@ -77,14 +79,13 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
 
     inputs = open_inputs(source, settings, budget, previous)
     images, faults = inputs.sources["image"], inputs.faults
-    kept, notes = carry_over(previous, source, inputs, options)
-    items = Items.of(sorted([*images, *kept], key=natural_order), inputs.sources, options, previous)
+    missing, unreadable, notes = carry_over(previous, source, inputs, options)
+    items = Items.of(sorted([*images, *missing, *unreadable], key=natural_order), inputs.sources, options, previous)
     catalogue = _catalogue(output, items, previous)
     stored, unplaceable = _stored_geometries(items, catalogue, previous, faults)
     with along_with(faults):
         native = {item: images[item].native if item in images else stored.get(item) for item in items.ids}
-        stacked = all(one.counted_by for one in images.values())
-        annotations = read_annotations(native, unplaceable, stacked, settings, previous)
+        annotations = read_annotations(native, unplaceable, images, settings, previous)
         faults += annotations.points.faults
         items = items.without(annotations.labels.unwanted)
         faults += _unlike(source, items, stored, previous)
@@ -105,8 +106,8 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     notes = [*settings.notes, *inputs.notes, *notes, *_compression_notes(images, options), *annotations.notes]
     share = budget.available // threads
     return Plan(
-        source, output, settings, previous, catalogue, items, usable, pending, faults, annotations, grouping, grid,
-        threads, share, space, notes,
+        source, output, settings, previous, catalogue, items, frozenset(missing), usable, pending, faults, annotations,
+        grouping, grid, threads, share, space, notes,
     )  # fmt: skip
 
 

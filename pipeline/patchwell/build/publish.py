@@ -69,9 +69,11 @@ def publish(plan: Plan, converted: Converted, index: VoxelIndex) -> Outcome:
 
 
 def _members(plan: Plan, converted: Converted) -> list[Member]:
-    items, rows = plan.items, plan.items.stored_rows.tolist()
-    chosen = zip(converted.items.tolist(), converted.fresh.tolist(), strict=True)
-    return [Member(items.ids[at], items.sources["image"][at] if fresh else None, rows[at]) for at, fresh in chosen]
+    items, rows, members = plan.items, plan.items.stored_rows.tolist(), []
+    for at, fresh in zip(converted.items.tolist(), converted.fresh.tolist(), strict=True):
+        item, source = items.ids[at], items.sources["image"][at] if fresh else None
+        members.append(Member(item, source, rows[at], is_stale=not fresh and item not in plan.missing))
+    return members
 
 
 def _file(member: Member, previous: Version | None) -> str:
@@ -95,7 +97,10 @@ def _remarks(converted: Converted, members: Sequence[Member]) -> Iterator[str]:
         for remark, text in REMARKS.items():
             if items := [members[at].id for at in np.flatnonzero(remarks & remark).tolist()]:
                 yield f"{some(items)}{whose}: {text}"
+    for role in sorted(set(converted.places) - {"image"}):
+        if without := [members[at].id for at in np.flatnonzero(~converted.places[role].found).tolist()]:
+            yield f"{some(without)}: kept as stored, and so without a {'mask' if role == 'mask' else 'paired image'}"
     if messages := list(dict.fromkeys(fault.message for fault in converted.faults)):
-        kept = [member.id for member in members if not member.source]
+        kept = [member.id for member in members if member.is_stale]
         stays = f"; the stored {some(kept)} stayed as before" if kept else ""
         yield f"{counted(len(messages), 'bad input')} skipped{stays}"
