@@ -146,7 +146,63 @@ def test_only_what_is_left_to_convert_must_fit(tmp_path, rng, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
     pw.prepare(tmp_path / "raw", tmp_path / "out")
     write_picture(tmp_path / "raw/c.jpg", np.zeros((200, 300, 3), np.uint8))
-    with pytest.raises(pw.DatasetError, match=r"needs about 180 kB.*compression=source"):
+    with pytest.raises(pw.DatasetError, match=r"needs about 181 kB.*compression=source"):
         pw.prepare(tmp_path / "raw", tmp_path / "out")
     assert snapshot(tmp_path / "out") == before
     assert len(pw.prepare(tmp_path / "raw", tmp_path / "out", compression="source")) == 3
+
+
+def test_a_bad_chunk_costs_only_its_own_rows(tmp_path, rng):
+    stack = rng.integers(0, 256, (50, 8, 8), np.uint8)
+    write_zarr(tmp_path / "a.zarr", stack, "nyx", chunks=(4, 8, 8))
+    (tmp_path / "a.zarr/c/5/0/0").write_bytes(b"garbage")
+    dataset = pw.prepare(tmp_path / "a.zarr", tmp_path / "out", on_error="skip")
+    assert list(dataset.skipped) == [f"a/{row:06}" for row in range(20, 24)]
+    np.testing.assert_array_equal([item.read()[0] for item in dataset], np.delete(stack, range(20, 24), axis=0))
+
+
+def test_an_item_gone_bad_keeps_the_labels_of_its_stored_voxels(tmp_path, rng):
+    def prepare(label):
+        (tmp_path / "labels.csv").write_text(f"id,label\na,{label}\nb,{label}\n")
+        (tmp_path / "picks.csv").write_text(f"item,x,y\na,30,{10 * label}\nb,30,{10 * label}\n")
+        options = {"labels": tmp_path / "labels.csv", "points": tmp_path / "picks.csv"}
+        dataset = pw.prepare(tmp_path / "raw", tmp_path / "out", resize=20, on_error="skip", **options)
+        return [(item.label, *item.points.coords[0]) for item in dataset]
+
+    for name in "ab":
+        write_npy(tmp_path / f"raw/{name}.npy", noise(rng, (40, 40)))
+    prepare(1)
+    write_npy(tmp_path / "raw/a.npy", np.full((40, 40), np.nan))
+    assert prepare(2) == [(1, 4.75, 14.75), (2, 9.75, 14.75)]
+
+
+def test_a_bad_row_of_a_rewritten_stack_is_not_kept(tmp_path, rng):
+    stack = noise(rng, (3, 8, 8))
+    pw.prepare(write_npy(tmp_path / "a.npy", stack), tmp_path / "out", axes="nyx", on_error="skip")
+    stack[2] = np.nan
+    assert pw.prepare(write_npy(tmp_path / "a.npy", stack[::-1]), tmp_path / "out").ids == ["a/000001", "a/000002"]
+
+
+def test_a_skipped_item_does_not_shrink_the_patch(tmp_path, rng):
+    write_npy(tmp_path / "raw/a.npy", noise(rng, (300, 300)))
+    write_npy(tmp_path / "raw/b.npy", np.full((2, 2), np.nan))
+    assert pw.prepare(tmp_path / "raw", tmp_path / "out", on_error="skip").patches()[0]["image"].shape == (1, 256, 256)
+
+
+def test_an_index_of_many_classes_stops_at_the_memory_allowed(tmp_path, rng):
+    masks = write_npy(tmp_path / "masks.npy", np.arange(2**16, dtype=np.uint16).reshape(256, 256))
+    with pytest.raises(pw.OptionError, match="larger `stride`"):
+        prepare_array(tmp_path, noise(rng, (256, 256)), "yx", masks=masks, patch=64, stride=12, memory="400MB")
+
+
+@pytest.mark.parametrize("file", ["items/fold/c.0", "zarr.json"])
+def test_a_damaged_version_names_the_way_out(tmp_path, rng, file):
+    before = prepare_array(tmp_path, noise(rng))
+    part, versions = before[0].zarr_path, tmp_path / "out.zarr/versions"
+    (versions / before.version / file).unlink()
+    (versions / "20200101T000000Z-00000000/items").mkdir(parents=True)  # As a failed run leaves it.
+    with pytest.raises(pw.DatasetError, match="pass `remove_missing`"):
+        pw.prepare(tmp_path / "array.zarr", tmp_path / "out.zarr")
+    after = pw.prepare(tmp_path / "array.zarr", tmp_path / "out.zarr", remove_missing=True)
+    assert (after[0].zarr_path, after[0].fold) == (part, 0)
+    assert {path.name for path in versions.glob("2*")} == {before.version, after.version}

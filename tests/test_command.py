@@ -110,7 +110,7 @@ def test_a_dry_run_reads_headers_alone_and_foresees_the_size(tmp_path, rng):
     arguments = ["prepare", "raw", "out", "--masks", "masks", "--labels", "labels.csv"]
     run = run_command(*arguments, "--dry-run", cwd=tmp_path)
     assert (run.returncode, run.stderr, (tmp_path / "out").exists()) == (0, "", False)
-    for fact in ("2 images of 64×128", "NumPy array, float64, axes yx (2)", "cat, dog", "about 49.2 kB"):
+    for fact in ("2 images of 64×128", "NumPy array, float64, axes yx (2)", "cat, dog", "about 49.7 kB"):
         assert fact in run.stdout
     assert ["b", "b.npy", "64×128", "unknown", "b_mask.png", "dog"] in map(str.split, run.stdout.splitlines())
 
@@ -121,6 +121,7 @@ def test_a_dry_run_reads_headers_alone_and_foresees_the_size(tmp_path, rng):
     found = json.loads(run.stdout)
     assert (run.returncode, found["faults"]) == (1, [f"{tmp_path}/raw/c.npy: the file is empty"])
     report = json.loads(run_command(*arguments, "--on-error", "skip", "--json", cwd=tmp_path).stdout)
-    assert report["stored_bytes"] == pytest.approx(found["expected_bytes"], rel=0.01)
+    figures = 2 * 250  # Foreseen too, but no part of the shards that the report counts.
+    assert report["stored_bytes"] + figures == pytest.approx(found["expected_bytes"], rel=0.01)
     assert (report["labels"], report["mask_voxels"]) == ({"cat": 1, "dog": 1}, {"1": 2 * 64 * 128})
     assert f"Skipped: {found['faults'][0]}" in run_command("info", "out", cwd=tmp_path).stdout

@@ -236,3 +236,28 @@ def test_a_compressed_source_is_unpacked_once(tmp_path, rng, small_packs, small_
     assert len({shard for item in dataset for shard in shard_files(item)}) == 7
     assert sum(map(bool, opened)) == 2  # For the header, and for the voxels.
     assert {path.name for path in (tmp_path / "out/parts").glob("*-*")} == {Path(one).name for one in packs(dataset)}
+
+
+def test_an_odd_first_item_does_not_coarsen_the_percentiles(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr("patchwell.store.distribution._FEW_VALUES", 0)
+    stack = rng.normal(10_000, 1, (1201, 16, 16))
+    stack[0] -= 10_000
+    found = prepare_array(tmp_path, stack, "nyx").stats.percentile([2, 50, 98])[:, 0]
+    np.testing.assert_allclose(found, np.percentile(stack, [2, 50, 98]), rtol=0, atol=0.05)
+
+
+def test_compaction_leaves_damage_where_its_checksum_shows_it(tmp_path, rng):
+    for number in range(10):
+        write_picture(tmp_path / f"raw/{number}.png", rng.integers(1, 256, (20, 30), np.uint8))
+    before = pw.prepare(tmp_path / "raw", tmp_path / "out")
+    with shard_files(before[0])[0].open("r+b") as file:
+        file.write(b"\0")
+    assert packs(pw.prepare(tmp_path / "raw", tmp_path / "out", include="[012].png")) == packs(before)
+
+
+def test_a_large_picture_goes_through_in_pieces(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr("patchwell.pictures._BAND_PIXELS", 1000)
+    monkeypatch.setattr("patchwell.store.packs._LARGE_BYTES", 1000)
+    picture = rng.integers(0, 256, (100, 130, 3), np.uint8)
+    (item,) = pw.prepare(write_picture(tmp_path / "a.png", picture), tmp_path / "out")
+    np.testing.assert_array_equal(through_zarr(item), picture.transpose(2, 0, 1))

@@ -12,6 +12,7 @@ _PLUGINS = {b"\xff\xd8\xff": "Jpeg", b"\x89PNG": "Png", b"GIF8": "Gif", b"BM": "
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _ORIENTATION_TAG = 0x0112
 _PNG_DEPTH_AT = 24
+_BAND_PIXELS = 2**22
 
 
 def open_picture(file: BinaryIO) -> tuple[Any, bool]:
@@ -49,11 +50,27 @@ def decode_picture(data: bytes, channels: int, *, indices: bool = False) -> NDAr
         values = _deep_png(data, channels)
     else:
         image.info.pop("transparency", None)
-        values = np.asarray(image if indices or image.mode == _MODES[channels] else image.convert(_MODES[channels]))
+        values = _pixels(image, image.mode if indices else _MODES[channels], channels)
     values = values.reshape(*values.shape[:2], channels)
     if turn >= 5:
         values = values.swapaxes(0, 1)
     return values[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
+
+
+def _pixels(image: Any, mode: str, channels: int) -> NDArray[Any]:
+    def values(band: Any) -> NDArray[Any]:
+        return np.atleast_3d(band if band.mode == mode else band.convert(mode))
+
+    width, height = image.size
+    rows = max(_BAND_PIXELS // width, 1)
+    if rows >= height:
+        return values(image)
+    # Pillow hands over its pixels through two copies, so a large picture goes in bands.
+    image.load()
+    out = np.empty((height, width, channels), np.uint8)
+    for first in range(0, height, rows):
+        out[first : first + rows] = values(image.crop((0, first, width, min(first + rows, height))))
+    return out
 
 
 def _deep_png(data: bytes, channels: int) -> NDArray[Any]:

@@ -14,9 +14,12 @@ from patchwell.units import format_bytes
 _RESIDENT_AT_REST = 320_000_000
 # What a thread needs to index, even if there is nothing to convert.
 _LEAST_A_THREAD = 24_000_000
+# A short list is never what is wrong with a small `memory`.
+_NEGLIGIBLE = 4_000_000
 _BYTES_A_FILE = 600
 _BYTES_AN_ITEM = 800
-_BYTES_A_PATCH = 60
+_BYTES_A_FURTHER_CHANNEL = 300
+_BYTES_A_PATCH = 200
 
 
 @dataclass
@@ -26,30 +29,27 @@ class Budget:
     reserved: int
     files: int = 0
     items: int = 0
-    patches: int = 0
+    listed: int = 0
 
     @property
     def at_rest(self) -> int:
-        listed = self.files * _BYTES_A_FILE + self.items * _BYTES_AN_ITEM + self.patches * _BYTES_A_PATCH
-        return _RESIDENT_AT_REST + self.reserved + listed
+        return _RESIDENT_AT_REST + self.reserved + self.listed
 
     @property
     def available(self) -> int:
         return self.options.memory - self.at_rest
 
-    def admit(self, items: int = 0, *, files: int = 0, patches: int = 0) -> None:
-        """Refuses entries before they take any memory."""
-        self.items, self.files, self.patches = self.items + items, self.files + files, self.patches + patches
+    def admit(self, items: int = 0, *, files: int = 0, channels: int = 0, patches: int = 0) -> None:
+        """Refuses entries before they take any memory. `channels` are those beyond each item's first."""
+        self.items, self.files = self.items + items, self.files + files
+        self.listed += items * _BYTES_AN_ITEM + files * _BYTES_A_FILE
+        self.listed += channels * _BYTES_A_FURTHER_CHANNEL + patches * _BYTES_A_PATCH
         # Each file is an item at least, which makes for one refusal and not a second at the next try.
         coming = max(self.files - self.items, 0) * _BYTES_AN_ITEM
-        if self.at_rest - _RESIDENT_AT_REST - self.reserved + coming > max(self.options.memory // 100, self._room):
-            what = f"{self.patches:,} patches" if patches else f"{max(self.items, self.files):,} images and masks"
+        if self.listed + coming > _NEGLIGIBLE and coming + _LEAST_A_THREAD > self.available:
+            what = f"{patches:,} patches" if patches else f"{max(self.items, self.files):,} images and masks"
             mend = "; or take a larger `stride`" if patches else ""
             raise OptionError(f"listing {what} needs {self.enough(coming + 4 * _LEAST_A_THREAD)}{mend}")
-
-    @property
-    def _room(self) -> int:
-        return self.options.memory - _RESIDENT_AT_REST - self.reserved - _LEAST_A_THREAD
 
     def enough(self, cost: int) -> str:
         return f"memory={format_bytes(round_up(self.at_rest + cost, 100_000_000)).replace(' ', '')}"

@@ -29,15 +29,19 @@ def thin_packs(places: Places) -> Iterator[Live]:
         if isinstance(part, Pack):
             by_storage[replace(part.storage, chunk=(1, 1, 1))].append((part, rows))
     for packs in by_storage.values():
-        small = [pack for pack, rows in packs if _fullness(pack, rows) < _SMALL_SHARE]
-        group: Live = []
+        small = {pack for pack, rows in packs if _fullness(pack, rows) < _SMALL_SHARE}
+        group, filled = Live(), 0.0
         for pack, rows in packs:
             is_thin = pack.nominal_bytes[rows].sum() < _LEAST_LIVE_SHARE * pack.nominal_bytes.sum()
             if not is_thin and (len(small) < _MANY_SMALL or pack not in small):
                 continue
-            if group and sum(_fullness(*one) for one in [*group, (pack, rows)]) > 1:
+            # A copy would give damaged bytes a new checksum, and hide them for good.
+            if not pack.is_unchanged():
+                continue
+            if group and filled + _fullness(pack, rows) > 1:
                 yield group
-                group = []
+                group, filled = [], 0.0
+            filled += _fullness(pack, rows)
             group.append((pack, rows))
         yield from [group] if group else []
 

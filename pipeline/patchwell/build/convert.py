@@ -11,14 +11,17 @@ from patchwell.build.blocks import Blocks
 from patchwell.build.compact import compact, thin_packs
 from patchwell.build.faults import blaming, one_error
 from patchwell.build.imaging import USUAL_PASSES, ImageConversion
-from patchwell.build.items import compression_of
+from patchwell.build.index_grid import index_grid
+from patchwell.build.items import Flags, compression_of
 from patchwell.build.jobs import Faults, Job, make_jobs, readable, run_jobs
+from patchwell.build.kept import still_suitable
 from patchwell.build.mask_mapping import MaskMapping, map_masks
 from patchwell.build.masking import write_mask
 from patchwell.build.packing import PackJob
-from patchwell.build.plan import Flags, Plan
+from patchwell.build.plan import Plan
 from patchwell.build.workers import Meter, Progress, Workers, start_workers
-from patchwell.errors import DatasetError, SourceError
+from patchwell.errors import SourceError
+from patchwell.grid import Grid
 from patchwell.labels.mask_values import MaskClasses
 from patchwell.sources.opening import Fault
 from patchwell.sources.source import Source
@@ -38,6 +41,7 @@ class Converted:
     # False for an item that is kept as stored.
     fresh: Flags
     places: Mapping[str, Places]
+    grid: Grid
     mask_classes: MaskClasses
     faults: Sequence[Fault]
     count: int
@@ -60,6 +64,7 @@ class _Conversion:
         self.plan, self.workers = plan, workers
         self.masks: MaskMapping | None = None
         self.finished: list[str] = []
+        self.stored = plan.catalogue.images(plan.items.keys["image"])
 
     def run(self) -> Converted:
         plan, pending, failed = self.plan, dict(self.plan.pending), Faults()
@@ -77,12 +82,15 @@ class _Conversion:
         fresh = plan.usable & ~self._flags(failed)
         if not fresh.any() or (faults and plan.options.on_error == "fail"):
             raise one_error(faults, can_skip=bool(fresh.any()))
-        items = self._members(fresh)
+        classes, places = self.masks.classes if self.masks else _NO_MASKS, self._places(fresh, np.arange(len(fresh)))
+        items = np.flatnonzero(fresh | still_suitable(plan.items, fresh, places, plan.previous, classes.ids))
         groups = [group for places in self._places(fresh, items).values() for group in thin_packs(places)]
         plan.catalogue.prefer(self.workers.each_item(partial(compact, plan.output, self.workers.tick), groups))
         count = int((np.logical_or.reduce(list(pending.values())) & fresh).sum())
-        classes = self.masks.classes if self.masks else _NO_MASKS
-        return Converted(items, fresh[items], self._places(fresh, items), classes, faults, count)
+        places = self._places(fresh, items)
+        # An item that failed must not have the default patch cut down to fit it.
+        grid = index_grid(places["image"].column("shape"), plan.options)
+        return Converted(items, fresh[items], places, grid, classes, faults, count)
 
     def _flags(self, items: Mapping[int, object]) -> Flags:
         flags = np.zeros(len(self.plan.usable), bool)
@@ -115,7 +123,7 @@ class _Conversion:
             with blaming(source):
                 image = ImageConversion(folder, blocks, compression, plan.options, self.workers).run(key)
         else:
-            stored, _ = plan.catalogue.images(np.array([key]))[0]
+            stored, _ = self.stored[at]
             assert isinstance(stored, Image)
             image = stored.shared_with(folder)
         if self.masks and (source := sources.get("mask")):
@@ -134,30 +142,6 @@ class _Conversion:
         }
         places = {role: (catalogue.masks if role == "mask" else catalogue.images)(one) for role, one in keys.items()}
         return places | ({"image": catalogue.beside(places["mask"], keys["image"])} if self.masks else {})
-
-    def _members(self, fresh: Flags) -> Integers:
-        """Beside the fresh items, the stored ones that still suit them: those without a source, or with a bad one."""
-        plan, stale = self.plan, np.flatnonzero(~fresh)
-        model, places = plan.items.source("image", int(fresh.argmax())).geometry, self._places(fresh, stale)
-        stored_masks = plan.items.stored_keys("mask", plan.previous)
-        members = fresh.copy()
-        for number, at in enumerate(stale.tolist()):
-            image = places["image"].at(number)
-            alike = image and (image[0].storage.ndim, image[0].storage.channels) == (model.ndim, model.channels)
-            members[at] = alike and not (
-                self.masks and stored_masks[at] and not self._keeps_ids(places["mask"], number)
-            )
-            if alike and not members[at] and not plan.items.sources["image"][at]:
-                raise DatasetError(
-                    f"{plan.output}: the stored mask of {plan.items.ids[at]} is damaged or has other class ids, and "
-                    "its source can't be read; put the source back, or pass `remove_missing`"
-                )
-        return np.flatnonzero(members)
-
-    def _keeps_ids(self, masks: Places, number: int) -> bool:
-        place = masks.at(number)
-        stored = place and place[0].mask_ids(place[1])
-        return bool(self.masks and stored and tuple(map(self.masks.classes.ids.get, stored.values)) == stored.ids)
 
 
 def _changed_files(plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[int, str]]:

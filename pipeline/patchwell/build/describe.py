@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.build.downcast import Measured, as_bounds, check_values, clip
-from patchwell.build.survey import BINS, DROPPED_BITS, FLOAT32_STEP, Survey, on_lattice
+from patchwell.build.survey import FLOAT32_STEP, on_lattice
 from patchwell.compiled import kernel
-from patchwell.quantiles import CORE_PERCENTILES, GAUSSIAN_HALF_WIDTH, HEAVY_SHARE, Floats, Quantiles
+from patchwell.quantiles import CORE_PERCENTILES, GAUSSIAN_HALF_WIDTH, HEAVY_SHARE, Floats
 from patchwell.stats import Moments
 from patchwell.store.ragged import Integers
 from patchwell.store.rows import KNOTS
@@ -128,34 +128,3 @@ def _moments(distinct: Floats, ends: Integers, first: Any, stop: Any) -> tuple[f
         distance, weight = distinct[at] - centre, ends[at] - before
         total, squares, before = total + weight * distance, squares + weight * distance * distance, ends[at]
     return centre + total / count, math.sqrt(max(squares / count - (total / count) ** 2, 0.0))
-
-
-class Histogram:
-    """The values of all the items of a pack, in the bins that a `Survey` has."""
-
-    def __init__(self, first: Described) -> None:
-        self._centres = [float(distinct[np.searchsorted(ends, ends[-1] // 2)]) for distinct, ends in first.channels]
-        self._counts = np.zeros((len(self._centres), BINS), np.int64)
-        self._low, self._high, self._whole = first.knots[:, 0], first.knots[:, -1], True
-
-    def add(self, item: Described) -> None:
-        self._low, self._high = np.minimum(self._low, item.knots[:, 0]), np.maximum(self._high, item.knots[:, -1])
-        self._whole = self._whole and item.measured.whole
-        for runs, centre, counts in zip(item.channels, self._centres, self._counts, strict=True):
-            _add_to_bins(*runs, centre, counts)
-
-    def quantiles(self) -> list[Quantiles]:
-        found = []
-        for centre, counts, low, high in zip(self._centres, self._counts, self._low, self._high, strict=True):
-            bins = np.flatnonzero(counts)
-            survey = Survey(centre, low=low, high=high, whole=self._whole, bins=bins, counts=counts[bins])
-            found.append(survey.quantiles().thinned())
-        return found
-
-
-@kernel
-def _add_to_bins(distinct: Floats, ends: Integers, centre: float, counts: Integers) -> None:
-    before = 0
-    for at in range(len(distinct)):
-        counts[np.uint64(np.float32(distinct[at] - centre).view(np.uint32) >> DROPPED_BITS)] += ends[at] - before
-        before = ends[at]

@@ -11,7 +11,7 @@ import numpy as np
 from patchwell.build.blocks import Blocks
 from patchwell.build.downcast import Measured, as_bounds, check_values, downcast, encode
 from patchwell.build.items import origin_of
-from patchwell.build.survey import Survey, merge_surveys, sample_centres, survey_shard
+from patchwell.build.survey import CENTRE_REACH, Survey, merge_surveys, sample_centres, survey_shard
 from patchwell.build.workers import Workers
 from patchwell.options import Options
 from patchwell.quantiles import Floats, Quantiles
@@ -22,8 +22,6 @@ from patchwell.store.shards import ShardRecord
 from patchwell.store.storage import Storage
 
 USUAL_PASSES = 2
-# Further from the median than this many std, the centre costs the histogram its precision.
-_CENTRE_REACH = 4
 
 
 class ImageConversion:
@@ -54,7 +52,7 @@ class ImageConversion:
             check_values([max(-one.low, one.high) for one in surveys] if all(one.count for one in surveys) else None)
             quantiles = [survey.quantiles() for survey in surveys]
             medians = list(map(_median, surveys, quantiles))
-            reaches = [_CENTRE_REACH * channel.core_std() for channel in quantiles]
+            reaches = [CENTRE_REACH * channel.core_std() for channel in quantiles]
             if (np.abs(np.subtract(medians, centres)) <= reaches).all():
                 break
             centres = medians  # The sample misled, as one from a masked region does.

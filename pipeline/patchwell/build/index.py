@@ -1,5 +1,6 @@
 """Stage 3: the patch index and the sampling index, from the stored voxels."""
 
+import threading
 from functools import partial
 
 import numpy as np
@@ -8,10 +9,14 @@ from patchwell.build.convert import Converted
 from patchwell.build.items import NEW
 from patchwell.build.plan import Plan
 from patchwell.build.workers import Meter, Progress, Workers, start_workers
-from patchwell.errors import DatasetError
+from patchwell.errors import DatasetError, OptionError
+from patchwell.grid import Grid
 from patchwell.store.parts import Part
 from patchwell.store.patch_index import VoxelIndex, index_of, indexed_parts, tally_shard
 from patchwell.store.ragged import Integers
+
+_WORKING_BYTES_A_COUNT = 150
+_BYTES_A_COUNT = 60
 
 
 def index(plan: Plan, converted: Converted, progress: Progress | None = None) -> VoxelIndex:
@@ -22,13 +27,15 @@ def index(plan: Plan, converted: Converted, progress: Progress | None = None) ->
     parts = list(indexed_parts(images, masks and masks.take(pending)))
     with start_workers(plan.threads, Meter(progress)) as workers:
         workers.meter.begin("Indexing", int(images.column("shape").prod(axis=-1).sum()))
-        found = workers.each_item(partial(_measure, plan, workers), [(part, rows) for part, _, rows in parts])
+        found = workers.each_item(
+            partial(_measure, converted.grid, _Room(plan), workers), [(part, rows) for part, _, rows in parts]
+        )
     return VoxelIndex.joined(pieces + [(pending[items], one) for (_, items, _), one in zip(parts, found, strict=True)])
 
 
 def _already_measured(plan: Plan, converted: Converted) -> list[tuple[Integers, VoxelIndex]]:
     previous, rows = plan.previous, plan.items.stored_rows[converted.items]
-    if previous is None or previous.grid != plan.grid:
+    if previous is None or previous.grid != converted.grid:
         return []
     same = rows != NEW
     for role in ("image", "mask"):
@@ -39,7 +46,33 @@ def _already_measured(plan: Plan, converted: Converted) -> list[tuple[Integers, 
         return []
 
 
-def _measure(plan: Plan, workers: Workers, job: tuple[Part, Integers]) -> VoxelIndex:
-    part, rows = job
-    tallies = workers.each_number(partial(tally_shard, part, rows, plan.grid, workers.tick), len(part.shards))
-    return index_of(part, rows, plan.grid, tallies)
+class _Room:
+    """How many classes each patch has is known only once the masks are read, so this is checked on the way."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._free, self._lock = plan.share * plan.threads, threading.Lock()
+
+    def take(self, count: int) -> None:
+        with self._lock:
+            self._free -= count
+            if self._free < 0:
+                raise OptionError(
+                    "counting the masks' classes in every patch needs more than `memory`; raise it or take a larger "
+                    "`stride`. What was converted is kept"
+                )
+
+
+def _measure(grid: Grid, room: _Room, workers: Workers, job: tuple[Part, Integers]) -> VoxelIndex:
+    (part, rows), taken = job, []
+
+    def tick(voxels: int, counts: int) -> None:
+        needed = counts * _WORKING_BYTES_A_COUNT * part.storage.is_mask
+        taken.append(needed)
+        room.take(needed)
+        workers.tick(voxels)
+
+    found = index_of(
+        part, rows, grid, workers.each_number(partial(tally_shard, part, rows, grid, tick), len(part.shards))
+    )
+    room.take(int(found.mask_counts.start[-1]) * _BYTES_A_COUNT - sum(taken))
+    return found

@@ -21,6 +21,8 @@ from patchwell.store.ragged import Integers
 from patchwell.store.rows import MaskIds, Origin
 from patchwell.store.versions import Version
 
+Flags = NDArray[np.bool_]
+
 NEW = -1
 # Beyond this, an image has a part of its own and is converted in blocks. A picture is decoded whole anyway.
 _MOST_PACKED_VALUES = 2**22
@@ -37,7 +39,7 @@ class Items:
     keys: Mapping[str, Integers]
     # In the previous version, or NEW.
     stored_rows: Integers
-    packed: NDArray[np.bool_]
+    packed: Flags
 
     @classmethod
     def of(

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchwell.build.items import compression_of
-from patchwell.build.plan import Flags, Plan
+from patchwell.build.items import Flags, compression_of
+from patchwell.build.plan import Plan
 from patchwell.build.scratch import Scratch
 from patchwell.build.space import plain_bytes
 from patchwell.build.workers import Workers

@@ -8,11 +8,11 @@ import numpy as np
 
 from patchwell.build.blocks import Blocks
 from patchwell.build.faults import blaming
-from patchwell.build.items import mask_key
+from patchwell.build.items import Flags, mask_key
 from patchwell.build.jobs import Faults, Job, make_jobs, readable, run_jobs
 from patchwell.build.masking import MaskWork, meanings_of, survey_mask
 from patchwell.build.packing import read_rows
-from patchwell.build.plan import Flags, Plan
+from patchwell.build.plan import Plan
 from patchwell.build.workers import Workers
 from patchwell.errors import SourceError
 from patchwell.labels.mask_values import MaskClasses, Meanings, mask_classes

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.build.describe import Histogram, describe, is_counted
+from patchwell.build.describe import describe, is_counted
 from patchwell.build.downcast import downcast, encode
+from patchwell.build.histogram import HISTOGRAM_BYTES, Histogram
 from patchwell.build.items import origin_of
 from patchwell.build.masking import MaskWork, mask_fields
 from patchwell.errors import SourceError
@@ -22,17 +23,22 @@ from patchwell.sources.source import Source, read_whole
 from patchwell.store.packs import PackWriter, pack_chunk
 from patchwell.store.storage import Storage
 
-# A histogram takes megabytes for each channel.
-_MOST_HISTOGRAM_CHANNELS = 16
-# The rows of a stack that are read together, a pack's columns, and its histograms.
-_FIXED_BYTES = PIECE_BYTES + 24_000_000
+# Over all the packs of a job. Those that get none have their items' knots.
+_MOST_HISTOGRAMS = 4
+# The rows of a stack that are read together, and the packs' buffers.
+_FIXED_BYTES = 2 * PIECE_BYTES
 
 
 def pack_cost(source: Source) -> int:
     """The bytes that a thread needs for one item: to read it, or then for its copies and its sorted values."""
     values, itemsize = source.geometry.values, source.dtype.itemsize
     reading = source.read_overhead + values * source.bytes_a_value
-    return _FIXED_BYTES + max(reading, values * (5 * itemsize + (0 if is_counted(source.dtype) else 20)))
+    working = values * (4 * itemsize + (0 if is_counted(source.dtype) else 24))
+    return _FIXED_BYTES + _histograms_allowed(source.geometry.channels) * HISTOGRAM_BYTES + max(reading, working)
+
+
+def _histograms_allowed(channels: int) -> int:
+    return max(channels, 2) if channels <= _MOST_HISTOGRAMS else 0
 
 
 @dataclass
@@ -134,9 +140,10 @@ class _Packs:
             knots = (described.knots - figures.moments.mean[:, None]).astype(np.float32)
         fields = origin_of(source, key).fields() | figures.fields() | {"knots": knots}
         self._writer(stored.dtype).add(fields, stored if file is None else file)
-        if len(values) <= _MOST_HISTOGRAM_CHANNELS:
-            if stored.dtype not in self._histograms:
-                self._histograms[stored.dtype] = Histogram(described)
+        has_room = (len(self._histograms) + 1) * len(values) <= _histograms_allowed(len(values))
+        if stored.dtype not in self._histograms and has_room:
+            self._histograms[stored.dtype] = Histogram(described)
+        if stored.dtype in self._histograms:
             self._histograms[stored.dtype].add(described)
 
     def finish(self) -> list[str]:

@@ -9,16 +9,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell import limits
-from patchwell.build.blocks import block_costs
 from patchwell.build.budget import Budget
-from patchwell.build.carry_over import carry_over
+from patchwell.build.costs import thread_costs
 from patchwell.build.faults import along_with, one_error
 from patchwell.build.folding import Grouping, group_items
+from patchwell.build.index_grid import count_patches, index_grid
 from patchwell.build.inputs import open_inputs
-from patchwell.build.items import Items
+from patchwell.build.items import Flags, Items
+from patchwell.build.kept import carry_over, stored_geometries
 from patchwell.build.labelling import Annotations, read_annotations
-from patchwell.build.packing import pack_cost
 from patchwell.build.settings import Settings, settle
 from patchwell.build.space import Space, estimate
 from patchwell.errors import DatasetError, OptionError, SourceError
@@ -31,20 +30,17 @@ from patchwell.sources.picture import Picture
 from patchwell.sources.source import Source
 from patchwell.store.catalogue import Catalogue
 from patchwell.store.root import is_dataset, version_to_replace
-from patchwell.store.rows import Remark
 from patchwell.store.versions import ROLES, Version
-from patchwell.wording import counted, dimensions, natural_order, some
-
-_USUAL_PATCH = {3: 64, 2: 256}
-
-Flags = NDArray[np.bool_]
+from patchwell.wording import counted, natural_order, some
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Plan:
     source: Path
     output: Path
     settings: Settings
+    # The name of the current version, and its tables unless they are damaged.
+    replaces: str | None
     previous: Version | None
     catalogue: Catalogue
     items: Items
@@ -72,9 +68,9 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     """`reserved` is the bytes of `memory` that the caller's own machinery takes."""
     source, output = _local_path(source, "SOURCE"), _local_path(output, "OUTPUT")
     name = version_to_replace(output)
-    previous = Version(output, name) if name else None
     _check_apart(source, output)
-    settings = settle(source, given, previous)
+    recorded, previous = _previous(output, name, given) if name else (None, None)
+    settings = settle(source, given, recorded)
     options, budget = settings.options, Budget(settings.options, reserved)
 
     inputs = open_inputs(source, settings, budget, previous)
@@ -82,7 +78,7 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     missing, unreadable, notes = carry_over(previous, source, inputs, options)
     items = Items.of(sorted([*images, *missing, *unreadable], key=natural_order), inputs.sources, options, previous)
     catalogue = _catalogue(output, items, previous)
-    stored, unplaceable = _stored_geometries(items, catalogue, previous, faults)
+    stored, unplaceable = stored_geometries(items, catalogue, previous, set(missing))
     with along_with(faults):
         native = {item: images[item].native if item in images else stored.get(item) for item in items.ids}
         annotations = read_annotations(native, unplaceable, images, settings, previous)
@@ -92,23 +88,56 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
         grouping = group_items(items, annotations.labels, options, previous)
 
     usable = _usable(items, faults)
+    shapes = [items.source("image", at).geometry.shape for at in np.flatnonzero(usable).tolist()]
+    if shapes:
+        every = np.array([*shapes, *(one.shape for one in stored.values())])
+        grid = index_grid(every, options)
+        channels = sum(one.native.channels - 1 for found in inputs.sources.values() for one in found.values())
+        budget.admit(channels=channels)
+        budget.admit(patches=count_patches(grid, every))
     pending = {role: usable & ~_is_finished(catalogue, role, keys) for role, keys in items.keys.items()}
-    costs = list(_costs(items, pending, budget, faults))
+    threads = budget.threads(list(thread_costs(items, pending, budget, faults)))
     usable = _usable(items, faults)
     if not usable.any():
         raise one_error(faults or [Fault("", f"{source}: the options leave none of its items")], can_skip=False)
-    shapes = [items.source("image", at).geometry.shape for at in np.flatnonzero(usable).tolist()]
-    grid = _grid(np.array([*shapes, *(one.shape for one in stored.values())]), options, budget)
     pending = {role: flags & usable for role, flags in pending.items()}
-    threads = budget.threads(costs)
     work = ((role, items.source(role, at)) for role in pending for at in np.flatnonzero(pending[role]).tolist())
-    space = estimate(output, work, options, threads)
-    notes = [*settings.notes, *inputs.notes, *notes, *_compression_notes(images, options), *annotations.notes]
-    share = budget.available // threads
+    notes += ["the previous version was damaged, so folds and class ids were made anew"] * bool(name and not previous)
     return Plan(
-        source, output, settings, previous, catalogue, items, frozenset(missing), usable, pending, faults, annotations,
-        grouping, grid, threads, share, space, notes,
-    )  # fmt: skip
+        source=source,
+        output=output,
+        settings=settings,
+        replaces=name,
+        previous=previous,
+        catalogue=catalogue,
+        items=items,
+        missing=frozenset(missing),
+        usable=usable,
+        pending=pending,
+        faults=faults,
+        annotations=annotations,
+        grouping=grouping,
+        grid=grid,
+        threads=threads,
+        share=budget.available // threads,
+        space=estimate(output, work, options, threads),
+        notes=[*settings.notes, *inputs.notes, *notes, *_compression_notes(images, options), *annotations.notes],
+    )
+
+
+def _previous(output: Path, name: str, given: Options) -> tuple[Version | None, Version | None]:
+    """The current version if its record can be read, and again if its tables can."""
+    recorded = None
+    try:
+        recorded = Version(output, name)
+        recorded.check_inherited()
+    except DatasetError as error:
+        if given.remove_missing:
+            return recorded, None
+        raise DatasetError(
+            f"{error}. Copy it again, or pass `remove_missing` to make new tables from the sources that are there"
+        ) from error
+    return recorded, recorded
 
 
 def _local_path(path: StrPath, role: str) -> Path:
@@ -129,29 +158,6 @@ def _check_apart(source: Path, output: Path) -> None:
 def _catalogue(output: Path, items: Items, previous: Version | None) -> Catalogue:
     keys = np.concatenate([*items.keys.values(), *(items.stored_keys(role, previous) for role in items.keys)])
     return Catalogue(output, keys, {name for role in ROLES for name in previous.places(role).names} if previous else ())
-
-
-def _stored_geometries(
-    items: Items, catalogue: Catalogue, previous: Version | None, faults: Sequence[Fault]
-) -> tuple[dict[str, Geometry], set[str]]:
-    """Of the items that have no source. Also those on which no new points can be placed, as their grid was changed."""
-    geometries, unplaceable = {}, set()
-    places = catalogue.images(items.stored_keys("image", previous))
-    for at, item in enumerate(items.ids):
-        if previous is None or items.sources["image"][at]:
-            continue
-        if place := places.at(at):
-            part, row = place
-            geometries[item] = part.geometry(row)
-            if not part.column("remarks")[row] & Remark.REGRIDDED:
-                continue
-        elif (file := previous.files[items.stored_rows[at]]) not in {fault.name for fault in faults}:
-            raise DatasetError(
-                f"{previous.root}: {item} is damaged and its source {file} is gone; "
-                "put the source back, or pass `remove_missing`"
-            )
-        unplaceable.add(item)
-    return geometries, unplaceable
 
 
 def _unlike(source: Path, items: Items, stored: Mapping[str, Geometry], previous: Version | None) -> Iterator[Fault]:
@@ -178,40 +184,6 @@ def _usable(items: Items, faults: Sequence[Fault]) -> Flags:
 
 def _is_finished(catalogue: Catalogue, role: str, keys: NDArray[np.int64]) -> Flags:
     return (catalogue.masks(keys, "source_key") if role == "mask" else catalogue.images(keys)).found
-
-
-def _costs(items: Items, pending: Mapping[str, Flags], budget: Budget, faults: list[Fault]) -> Iterator[int]:
-    """What a thread should have for each kind of item. One that `memory` can't hold at all is added to `faults`."""
-    known: dict[object, tuple[int, int]] = {}
-    available = budget.available
-    for role, flags in pending.items():
-        for at in np.flatnonzero(flags).tolist():
-            source, packed = items.source(role, at), items.goes_in_pack(role, at)
-            kind = (packed, source.native, source.regrid, source.array.dtype, source.array.grain, source.is_picture)
-            if is_new := kind not in known:
-                known[kind] = (pack_cost(source),) * 2 if packed else block_costs(source)
-            least, ample = known[kind]
-            if least > available:
-                cause = f"it needs {budget.enough(least)}, as it is read in pieces of {dimensions(source.array.grain)}"
-                faults.append(Fault(items.ids[at], f"{source.file.path}: {cause}"))
-            elif is_new:
-                yield ample
-
-
-def _grid(shapes: NDArray[np.int64], options: Options, budget: Budget) -> Grid:
-    ndim = shapes.shape[1]
-    if ndim == 2 and len(options.patch or ()) == 3:
-        raise OptionError("`patch` has three sides, but the files say that they are 2D; pass axes=zyx if they aren't")
-    fitting = np.minimum(shapes.min(axis=0), _USUAL_PATCH[ndim]).tolist()
-    grid = Grid.checked(options.patch or fitting, options.stride, ndim, "patch")
-    patches = int(grid.counts(shapes).prod(axis=1, dtype=np.float64).sum())
-    if patches > limits.PATCHES:
-        raise OptionError(
-            f"the index would have {patches:,} patches, and the limit is {limits.PATCHES:,}; "
-            "take a larger `patch` or `stride`"
-        )
-    budget.admit(patches=patches)
-    return grid
 
 
 def _compression_notes(images: Mapping[str, Source], options: Options) -> list[str]:

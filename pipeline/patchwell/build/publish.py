@@ -47,7 +47,7 @@ def publish(plan: Plan, converted: Converted, index: VoxelIndex) -> Outcome:
         ids=ids,
         files=[_file(member, previous) for member in members],
         places=converted.places,
-        grid=plan.grid,
+        grid=converted.grid,
         index=index,
         classes=classes,
         mask_ids=converted.mask_classes.ids,

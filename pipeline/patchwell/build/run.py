@@ -27,6 +27,6 @@ class Stages:
         # Planning comes before the lock, so that a run with nothing to use leaves no folder behind.
         planned = self.plan(source, output, options)
         planned.space.check(planned.output)
-        with sole_writer(planned.output, planned.previous.name if planned.previous else None):
+        with sole_writer(planned.output, planned.replaces):
             converted = self.convert(planned, progress)
             return self.publish(planned, converted, self.index(planned, converted, progress))

@@ -16,16 +16,19 @@ from patchwell.units import format_bytes
 
 # zstd rarely gains more than this on images, so a run that is short by more is refused.
 _BEST_ZSTD_GAIN = 4
+# A channel's statistics and knots.
+_FIGURE_BYTES = 250
 
 
 def plain_bytes(source: Source, role: str, options: Options) -> int:
     """What an item is likely to take, before any zstd and without leaving out a mask's empty chunks."""
-    if compression_of(source, role, options) == "source":
-        return source.size
     if role == "mask":
         return source.geometry.voxels
+    figures = source.geometry.channels * _FIGURE_BYTES
+    if compression_of(source, role, options) == "source":
+        return figures + source.size
     named = source.dtype if options.dtype in ("auto", "keep") else np.dtype(options.dtype)
-    return source.geometry.values * (min(named.itemsize, 2) if options.dtype == "auto" else named.itemsize)
+    return figures + source.geometry.values * (min(named.itemsize, 2) if options.dtype == "auto" else named.itemsize)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ def estimate(output: Path, work: Iterable[tuple[str, Source]], options: Options,
     for role, source in work:
         size, compression = plain_bytes(source, role, options), compression_of(source, role, options)
         likely += 0 if role == "mask" and compression == "zstd" else size
-        least += 0 if role == "mask" else size // _BEST_ZSTD_GAIN if compression == "zstd" else size
+        may_halve = options.dtype == "auto" and compression != "source" and source.dtype.itemsize > 1
+        least += 0 if role == "mask" else size // (_BEST_ZSTD_GAIN if compression == "zstd" else 1 + may_halve)
         sources.append(source)
     advice = {
         "compression=source": options.compression != "source"

@@ -17,6 +17,8 @@ from patchwell.quantiles import Floats, Quantiles
 # distance wide, so no outlier can coarsen the others and no range has to be known beforehand.
 DROPPED_BITS = 12
 BINS = 2 ** (32 - DROPPED_BITS)
+# Further from the median than this many std, the centre costs the histogram its precision.
+CENTRE_REACH = 4
 _SAMPLE = (4, 64, 256)
 FLOAT32_STEP = 2.0**-23
 

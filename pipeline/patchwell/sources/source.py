@@ -79,8 +79,8 @@ class Source:
     def read_overhead(self) -> int:
         """The bytes that a read needs beside its result: a piece, encoded and decoded."""
         piece = max(math.prod(self.array.grain) * self.array.dtype.itemsize, PIECE_BYTES)
-        # Pillow keeps four bytes a pixel, and hands them over through a further copy.
-        return (4 if self.is_picture else 2) * piece + (piece + _REGRID_WORKING_BYTES if self.regrid else 0)
+        # Pillow keeps four bytes a pixel, and a progressive JPEG's coefficients two a value.
+        return (3 if self.is_picture else 2) * piece + (piece + _REGRID_WORKING_BYTES if self.regrid else 0)
 
     def read(self, box: Box) -> NDArray[Any]:
         """The (c, z, y, x) values in a box, in the file's byte order and not always contiguous."""
@@ -148,11 +148,21 @@ def read_whole(sources: Sequence[Source], most_bytes: int) -> Iterator[NDArray[A
     at = 0
     while at < len(sources):
         run, axis = _neighbours(sources, at, most_bytes)
-        try:
-            yield from _read_run(run, axis) if len(run) > 1 else [run[0].read(run[0].geometry.whole)]
-        except SourceError as error:
-            yield from [error] * len(run)
+        yield from _read_or_halve(run, axis)
         at += len(run)
+
+
+def _read_or_halve(run: Sequence[Source], axis: int) -> Iterator[NDArray[Any] | SourceError]:
+    """One bad chunk spoils only its own rows."""
+    try:
+        yield from _read_run(run, axis) if len(run) > 1 else [run[0].read(run[0].geometry.whole)]
+    except SourceError as error:
+        step = run[0].array.grain[axis]
+        cuts = [at for at, one in enumerate(run) if at and int(one.axes[axis]) % step == 0]
+        if not cuts:
+            yield from [error] * len(run)
+        for half in (run[: cuts[len(cuts) // 2]], run[cuts[len(cuts) // 2] :]) if cuts else ():
+            yield from _read_or_halve(half, axis)
 
 
 def _neighbours(sources: Sequence[Source], at: int, most_bytes: int) -> tuple[Sequence[Source], int]:
@@ -167,11 +177,8 @@ def _neighbours(sources: Sequence[Source], at: int, most_bytes: int) -> tuple[Se
     step = grain[axis] * max(PIECE_BYTES // (grain[axis] * row_bytes), 1)
     run = [first]
     for other in sources[at + 1 : at + min(step - row % step, most_bytes // row_bytes)]:
-        if other.array is not first.array or other.axes != (
-            *first.axes[:axis],
-            row + len(run),
-            *first.axes[axis + 1 :],
-        ):
+        following = (*first.axes[:axis], row + len(run), *first.axes[axis + 1 :])
+        if other.array is not first.array or other.axes != following:
             break
         run.append(other)
     return run, axis

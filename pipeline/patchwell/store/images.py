@@ -96,9 +96,7 @@ class Image(Part):
     def check(self) -> None:
         for number in range(len(self.shards)):
             self.map_shard(number)
-        with files.reading(self.folder):
-            for folder in (self.folder, self.folder / LEVEL):
-                (folder / files.METADATA).stat()
+        self._check_metadata()
         if not self.storage.is_mask:
             self.quantiles()
         if self.mask:

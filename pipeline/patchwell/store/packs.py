@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from patchwell.geometry import Box, Triple, ceil_div, round_up, triple
@@ -26,6 +27,7 @@ PACK_KEY = 0
 PACK_BYTES = 2**28
 PACK_ROWS = 2**15
 _MAPPING = "mapping"
+_LARGE_BYTES = 2**24
 
 
 class Pack(Part):
@@ -58,6 +60,14 @@ class Pack(Part):
         chunks = 0 if self.storage.compression == "source" else int(self.column("start")[-1])
         return MappedShard(self._shard_path, self.shards[0].length, self.storage, chunks)
 
+    def is_unchanged(self) -> bool:
+        """Reads the whole shard, to hold it against its checksum."""
+        with files.reading(self._shard_path), self._shard_path.open("rb") as file:
+            digest = xxhash.xxh3_64()
+            while piece := file.read(2**20):
+                digest.update(piece)
+        return digest.hexdigest() == self.shards[0].xxh3
+
     def shards_touching(self, row: int, origin: Triple, size: Triple) -> list[tuple[int, Box]]:
         return [(0, Box((0, 0, 0), self.extent(row)))]
 
@@ -67,11 +77,9 @@ class Pack(Part):
 
     def check(self) -> None:
         self.map_shard(0)
-        for name in self.field_names:
+        for name in ("start", *self.field_names):
             self._read_column(name)
-        with files.reading(self.folder):
-            for folder in (self.folder, self.folder / LEVEL):
-                (folder / files.METADATA).stat()
+        self._check_metadata()
         if self.storage.is_mask:
             self.mask_ids(0)
         if self.has_quantiles:
@@ -104,9 +112,10 @@ class PackWriter:
         if isinstance(content, bytes):
             self._shard.add_bytes(content)
         else:
-            content = self.storage.chunked(content)
-            self._entries += self._shard.add_chunks(content).data
-        self._starts.append(self._starts[-1] + len(content))
+            # A large picture goes channel by channel, which keeps its copies small.
+            for channels in np.split(content, len(content)) if content.nbytes > _LARGE_BYTES else [content]:
+                self._entries += self._shard.add_chunks(self.storage.chunked(channels)).data
+        self._starts.append(self._shard.length if isinstance(content, bytes) else len(self._entries) // 16)
         self._mask_ids += [mask_ids] if mask_ids else []
 
     def copy(self, pack: Pack, shard: MappedShard, row: int) -> None:

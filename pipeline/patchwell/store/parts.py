@@ -19,6 +19,7 @@ from patchwell.stats import Moments
 from patchwell.store import files
 from patchwell.store.arrays import read_array, write_array
 from patchwell.store.encoding import Encoding
+from patchwell.store.ome import LEVEL
 from patchwell.store.rows import UNITS, MaskIds
 from patchwell.store.shards import Entries, MappedShard, ShardRecord
 from patchwell.store.storage import Storage
@@ -66,6 +67,11 @@ class Part(ABC):
     def check(self) -> None:
         """Raises `DatasetError` unless the part is whole, as far as can be told without reading voxels."""
 
+    def _check_metadata(self) -> None:
+        with files.reading(self.folder):
+            for folder in (self.folder, self.folder / LEVEL):
+                (folder / files.METADATA).stat()
+
     @property
     def rows(self) -> int:
         return len(self.column("key"))
@@ -103,7 +109,8 @@ class Part(ABC):
     def quantiles(self) -> list[Quantiles]:
         """Of all its items together, for each channel."""
         channels, values, ranks = read_array(self.folder / RECORD / "quantiles").T
-        return [Quantiles(values[channels == at], ranks[channels == at]) for at in range(self.storage.channels)]
+        cuts = np.searchsorted(channels, np.arange(1, self.storage.channels))
+        return list(map(Quantiles, np.split(np.array(values), cuts), np.split(np.array(ranks), cuts)))
 
 
 def finish_part(folder: Path, record: dict[str, Any], quantiles: Sequence[Quantiles]) -> None:

@@ -61,6 +61,8 @@ class Tally:
 
     @classmethod
     def joined(cls, tallies: Sequence["Tally"]) -> "Tally":
+        if len(tallies) == 1:
+            return tallies[0]
         counts, samples, weights = map(np.concatenate, zip(*(vars(one).values() for one in tallies), strict=True))
         return cls(_summed(counts), samples, weights)
 
@@ -83,20 +85,25 @@ def indexed_parts(images: Places, masks: Places | None) -> Iterator[tuple[Part, 
     yield from images.by_part()
 
 
-def tally_shard(part: Part, rows: Integers, grid: Grid, tick: Callable[[int], None], number: int) -> Tally:
-    """Count a mask's classes. Without a mask, class 1 is the voxels where any channel is above its threshold."""
+def tally_shard(part: Part, rows: Integers, grid: Grid, tick: Callable[[int, int], None], number: int) -> Tally:
+    """Count a mask's classes. Without a mask, class 1 is the voxels where any channel is above its threshold.
+
+    `tick` is told the voxels read and the counts made since its last call.
+    """
     done, tallies, reader, mapped = [], [], VoxelReader(), 0
     for item, row in enumerate(rows.tolist()):
         extent = part.extent(row)
+        if part.storage.compression == "source":
+            reader = VoxelReader()  # Lets go of the last picture before the next is decoded.
         for box in _boxes(part, extent, number):
             tallies.append(_tally_box(reader, part, item, row, extent, box, grid))
             mapped += box.voxels * part.storage.channels
             if mapped >= _MAPPED_VALUES:
-                tick(mapped // part.storage.channels)
+                tick(mapped // part.storage.channels, sum(len(one.counts) for one in tallies))
                 reader.unmap()
                 done.append(Tally.joined(tallies))
                 tallies, mapped = [], 0
-    tick(mapped // part.storage.channels)
+    tick(mapped // part.storage.channels, sum(len(one.counts) for one in tallies))
     return Tally.joined(done + tallies)
 
 

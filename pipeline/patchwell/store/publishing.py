@@ -81,7 +81,7 @@ def publish_version(root: Path, previous: Version | None, contents: Contents) ->
 
 def _is_readable(version: Version, columns: Columns) -> bool:
     try:
-        return all(version.column(name).shape == column.shape for name, column in columns.items())
+        return version.has_all_groups() and all(version.column(at).shape == one.shape for at, one in columns.items())
     except DatasetError:
         return False
 

@@ -1,6 +1,8 @@
 """A dataset's root: the one file that is ever replaced, and the lock that guards it."""
 
 import fcntl
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,6 +13,7 @@ from patchwell.store.parts import PARTS
 
 FORMAT = 1
 VERSIONS = "versions"
+VERSION_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
 
 # A zarr group like any other, so that zarr tools meet no stray file. Its metadata file carries the lock.
 _LOCK = "lock"
@@ -83,7 +86,15 @@ def sole_writer(root: Path, expected_version: str | None) -> Iterator[None]:
             set_current_version(root, None)
             files.write_group(root / PARTS)
             files.write_group(root / VERSIONS)
+        _remove_unfinished_versions(root, expected_version)
         yield
+
+
+def _remove_unfinished_versions(root: Path, current: str | None) -> None:
+    """A version's record is written last, so a folder without one is what a failed run left."""
+    for folder in (root / VERSIONS).glob("*"):
+        if VERSION_NAME.fullmatch(folder.name) and folder.name != current and not (folder / files.METADATA).exists():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def set_current_version(root: Path, name: str | None) -> None:

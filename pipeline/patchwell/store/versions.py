@@ -1,6 +1,5 @@
 """Reading a version: the tables that say which parts make up the dataset, and all that is known about them."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cache, partial
@@ -23,9 +22,8 @@ from patchwell.store.parts import Part
 from patchwell.store.patch_index import VoxelIndex
 from patchwell.store.places import NOWHERE, Places, masks_in, read_part
 from patchwell.store.ragged import Integers, Ragged
-from patchwell.store.root import VERSIONS, current_version
+from patchwell.store.root import VERSION_NAME, VERSIONS, current_version
 
-_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
 ROLES = ("image", "mask", "paired")
 
 
@@ -51,7 +49,7 @@ class Version:
         if name is None:
             raise DatasetError(f"{root}: nothing has been published yet; run `patchwell prepare` to finish it")
         self.root, self.name, self._folder = root, name, root / VERSIONS / name
-        if not _NAME.fullmatch(name) or (name != current and not self._folder.is_dir()):
+        if not VERSION_NAME.fullmatch(name) or (name != current and not self._folder.is_dir()):
             raise DatasetError(f"{root}: it has no version {name!r}; the current one is {current}")
         attributes = files.read_record(self._folder)
         with files.reading(self._folder):
@@ -76,6 +74,19 @@ class Version:
 
     def __reduce__(self) -> tuple[type["Version"], tuple[Path, str]]:
         return Version, (self.root, self.name)
+
+    def check_inherited(self) -> None:
+        """Raises `DatasetError` unless all that a run takes over, and can't work out again, is readable."""
+        names = [f"items/{name}" for name in ("id", "file", "fold", "group")]
+        names += [f"{role}/{name}" for role in ROLES for name in ("parts", "part", "row", "key")]
+        names += ["labels/value", "mask_values/value", "mask_values/id"]
+        names += [f"points/{name}" for name in ("labelled", "start", "coords", "classes")]
+        for name in names:
+            if name.partition("/")[0] in self.tables:
+                self.column(name)
+
+    def has_all_groups(self) -> bool:
+        return all((self._folder / table / files.METADATA).is_file() for table in self.tables)
 
     @lazy_property
     def ids(self) -> tuple[str, ...]:

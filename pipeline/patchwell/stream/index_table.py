@@ -38,6 +38,6 @@ def index_table(version: Version, rows: Integers, grid: Grid) -> NDArray[np.void
 def _measured(version: Version, rows: Integers, grid: Grid) -> VoxelIndex:
     pieces = []
     for part, items, at in indexed_parts(version.images.take(rows), version.masks.take(rows)):
-        tallies = [tally_shard(part, at, grid, lambda _: None, number) for number in range(len(part.shards))]
+        tallies = [tally_shard(part, at, grid, lambda *_: None, number) for number in range(len(part.shards))]
         pieces.append((items, index_of(part, at, grid, tallies)))
     return VoxelIndex.joined(pieces)

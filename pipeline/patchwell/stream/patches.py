@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from patchwell.errors import MissingItemError, OptionError
 from patchwell.geometry import ceil_div, triple
 from patchwell.grid import whole_number
+from patchwell.store.ragged import Integers
 from patchwell.store.versions import Version
 from patchwell.store.voxels import VoxelReader
 from patchwell.stream.buffers import BufferPool
 from patchwell.stream.normalising import Normaliser
-from patchwell.stream.randomness import Draws, Integers
-from patchwell.stream.samplers import Places, Sampler
+from patchwell.stream.randomness import Draws
+from patchwell.stream.samplers import Sampler, Spots
 from patchwell.wording import dimensions
 
 Batch = dict[str, NDArray[Any]]
@@ -82,7 +83,7 @@ class Patches:
             valid = {} if places.valid is None else {"valid": places.valid}
             yield {"image": self._read(places, buffers.take()), "item": places.items, "origin": places.origins, **valid}
 
-    def _read(self, places: Places, images: NDArray[np.float32]) -> NDArray[np.float32]:
+    def _read(self, places: Spots, images: NDArray[np.float32]) -> NDArray[np.float32]:
         volumes = images.reshape(len(images), self._shape[0], *triple(self._shape[1:]))
         for volume, row, origin in zip(
             volumes, self._rows[places.items].tolist(), places.origins.tolist(), strict=True

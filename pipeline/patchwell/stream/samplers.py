@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from patchwell.errors import OptionError
 from patchwell.grid import Grid, whole_number
 from patchwell.points import inside, nearest_voxels
+from patchwell.store.ragged import Integers
 from patchwell.store.versions import Version
-from patchwell.stream.randomness import Draws, Integers
+from patchwell.stream.randomness import Draws
 
 SamplerName = Literal["random", "balanced", "grid"]
 
@@ -30,7 +31,7 @@ class _Purpose(IntEnum):
 
 
 @dataclass(frozen=True)
-class Places:
+class Spots:
     items: Integers
     origins: Integers
     # False for a repeat that only fills up the last step; None if every sample counts.
@@ -41,7 +42,7 @@ class Sampler(Protocol):
     @property
     def length(self) -> int: ...
 
-    def place(self, draws: Draws) -> Places:
+    def place(self, draws: Draws) -> Spots:
         """Samples past `length` are asked for too, to fill up the last step."""
 
 
@@ -71,11 +72,11 @@ class RandomSampler:
     grid: Grid
     cumulative_weights: Integers
 
-    def place(self, draws: Draws) -> Places:
+    def place(self, draws: Draws) -> Spots:
         items = np.searchsorted(
             self.cumulative_weights, draws.below(_Purpose.ITEM, self.cumulative_weights[-1]), "right"
         )
-        return Places(items, draws.below(_Purpose.ORIGIN, self.grid.last_origins(self.shapes[items]) + 1))
+        return Spots(items, draws.below(_Purpose.ORIGIN, self.grid.last_origins(self.shapes[items]) + 1))
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class BalancedSampler:
     def length(self) -> int:
         return self.background.length
 
-    def place(self, draws: Draws) -> Places:
+    def place(self, draws: Draws) -> Spots:
         grid, shapes = self.background.grid, self.background.shapes
         size = np.array(grid.size)
         classes = draws.below(_Purpose.CLASS, len(self.class_starts) - 1)
@@ -110,7 +111,7 @@ class BalancedSampler:
         origins = np.clip(self.voxels[points] - within, 0, grid.last_origins(shapes[items]))
         anywhere = self.background.place(draws)
         blind = draws.uniform(_Purpose.BACKGROUND) < _BACKGROUND_SHARE
-        return Places(np.where(blind[:, 0], anywhere.items, items), np.where(blind, anywhere.origins, origins))
+        return Spots(np.where(blind[:, 0], anywhere.items, items), np.where(blind, anywhere.origins, origins))
 
 
 def _balanced(version: Version, rows: Integers, grid: Grid, length: int) -> BalancedSampler:
@@ -147,13 +148,13 @@ class GridSampler:
     item_starts: Integers
     shuffle: bool
 
-    def place(self, draws: Draws) -> Places:
+    def place(self, draws: Draws) -> Spots:
         rows = draws.samples % self.length
         if self.shuffle:
             rows = _order(draws.seed, draws.epoch, int(self.item_starts[-1]))[rows]
         items = np.searchsorted(self.item_starts, rows, "right") - 1
         origins = self.grid.origins(self.shapes[items], rows - self.item_starts[items])
-        return Places(items, origins, draws.samples < self.length)
+        return Spots(items, origins, draws.samples < self.length)
 
 
 @lru_cache(maxsize=2)

@@ -1,0 +1,31 @@
+"""The memory that converting takes, for each thread."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from patchwell.build.blocks import block_costs
+from patchwell.build.budget import Budget
+from patchwell.build.items import Flags, Items
+from patchwell.build.packing import pack_cost
+from patchwell.sources.opening import Fault
+from patchwell.wording import dimensions
+
+
+def thread_costs(items: Items, pending: Mapping[str, Flags], budget: Budget, faults: list[Fault]) -> Iterator[int]:
+    """What a thread should have for each kind of item. One that `memory` can't hold at all is added to `faults`."""
+    known: dict[object, tuple[int, int]] = {}
+    available = budget.available
+    for role, flags in pending.items():
+        for at in np.flatnonzero(flags).tolist():
+            source, packed = items.source(role, at), items.goes_in_pack(role, at)
+            kind = (packed, source.native, source.regrid, source.array.dtype, source.array.grain, source.is_picture)
+            if is_new := kind not in known:
+                known[kind] = (pack_cost(source),) * 2 if packed else block_costs(source)
+            least, ample = known[kind]
+            if least > available:
+                shape, grain = dimensions(source.native.shape), dimensions(source.array.grain)
+                cause = f"converting its {shape}, stored in pieces of {grain}, needs {budget.enough(least)}"
+                faults.append(Fault(items.ids[at], f"{source.file.path}: {cause}"))
+            elif is_new:
+                yield ample
