@@ -161,6 +161,17 @@ def test_nnunet(tmp_path, rng, ending, channels):
     np.testing.assert_array_equal([item.read_mask() for item in dataset], masks)
 
 
+@pytest.mark.parametrize(
+    ("folders", "noted"),
+    [("seg_train/seg_train seg_test/seg_test", True), ("imgTrain imgTest", True), ("train latest", False)],
+)
+def test_train_and_test_folders_are_noted(tmp_path, rng, caplog, folders, noted):
+    for folder in folders.split():
+        write_picture(tmp_path / f"raw/{folder}/test.png", photo(rng))
+    pw.prepare(tmp_path / "raw", tmp_path / "out")
+    assert ("train and test folders" in caplog.text) == noted
+
+
 def test_subset_needs_a_known_layout(tmp_path, rng):
     write_picture(tmp_path / "raw/test/a.png", photo(rng))
     with pytest.raises(pw.OptionError, match="no known layout with a test set"):

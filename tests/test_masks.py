@@ -8,6 +8,7 @@ import h5py
 import nibabel
 import numpy as np
 import pytest
+import tifffile
 import zarr
 from PIL import Image
 
@@ -243,6 +244,8 @@ def test_instance_masks_beside_small_ones(tmp_path, rng):
     ("values", "dtype", "cause"),
     [
         ((0, 0.5), np.float32, "0.5, which is no class"),
+        ((0, 100.002), np.float64, "100.002, which is no class"),
+        (np.arange(1, 9) * 1e-5, np.float32, "e-0., which is no class"),
         ((0, np.nan), np.float32, "nan, which is no class"),
         ((0, -1), np.int16, "holds -1"),
         ((0, 1, -100), np.int8, "holds -100"),
@@ -377,7 +380,6 @@ def test_excluding_items_from_a_shared_folder(tmp_path):
     ("images", "masks", "unpaired"),
     [
         (["a", "b"], ["a_mask", "c_mask"], "b"),
-        (["a", "b"], ["a_mask", "b_mask", "b_seg"], "b"),
         (["high_1", "low_1"], ["high_1_mask"], "low_1"),
         (["high_1", "low_2"], ["low_1_mask", "low_2_mask"], "high_1"),
         (["p1/5", "p2/6"], ["p2/5", "p2/6"], "p1/5"),
@@ -386,6 +388,93 @@ def test_excluding_items_from_a_shared_folder(tmp_path):
 def test_an_item_never_gets_the_mask_of_another(tmp_path, images, masks, unpaired):
     with pytest.raises(pw.SourceError, match=rf"^\S*raw/{unpaired}\.png: it has no mask"):
         paired_numbers(tmp_path, images, masks)
+
+
+@pytest.mark.parametrize(
+    ("images", "masks", "cause"),
+    [
+        ("a b", "a_mask b_mask b_seg", r"b\.png: several masks could be its own: b_mask.png, b_seg.png"),
+        ("a_1_left a_2_left", "a_1_color a_1_labelIds a_2_color a_2_labelIds", r"a_2_color.png, .*\*labelIds.png"),
+        ("s1/ct s2/ct", "s1/seg/liver s1/seg/lung s2/seg/liver s2/seg/lung", "own: s2/seg/liver.png, s2/seg/lung"),
+        ("c1_t1 c1_t2", "c1_seg", "c1_seg.png could be that of several items: c1_t1, c1_t2; axes=czyx"),
+        ("a b", "a_mask c_mask", r"b\.png: it has no mask, .*\(c_mask.png\)"),
+    ],
+)
+def test_why_an_item_is_unpaired(tmp_path, images, masks, cause):
+    with pytest.raises(pw.SourceError, match=cause):
+        paired_numbers(tmp_path, images.split(), masks.split())
+
+
+@pytest.mark.parametrize("top", [2, 2035])
+def test_a_scaled_header_gives_whole_numbers(tmp_path, rng, top):
+    mask = blocks(rng, VOLUME, (0, 1, top), np.float64)
+    nibabel.Nifti1Image(mask.T, np.eye(4), dtype=np.int16).to_filename(path := tmp_path / "m.nii")
+    assert (mask != nibabel.load(path).get_fdata().T).any()
+    check(pw.prepare(write_mrc(tmp_path / "a.mrc", noise(rng, VOLUME)), tmp_path / "out", masks=path), a=mask)
+
+
+def soft_disc(how=Image.Resampling.LANCZOS):
+    disc = np.hypot(*np.ogrid[-100:150, -130:170]) < 70
+    return np.asarray(Image.fromarray(np.uint8(255) * disc).resize(PICTURE[::-1], how))
+
+
+@pytest.mark.parametrize("how", [Image.Resampling.LANCZOS, Image.Resampling.BOX])
+def test_blurred_edges_are_split_at_half_brightness(tmp_path, rng, caplog, how):
+    masks = {"a": soft_disc(how), "b": blocks(rng, PICTURE, (0, 255))}
+    check(dataset := with_masks(tmp_path, masks), **{name: mask >= 128 for name, mask in masks.items()})
+    assert dataset.classes == ["background", "1"]
+    assert "blurred edges" in caplog.text
+    assert with_masks(tmp_path, {}).version == dataset.version
+    with pytest.raises(pw.SourceError, match=r"c\.png: it holds 0, 90, but other masks"):
+        with_masks(tmp_path, {"c": blocks(rng, PICTURE, (0, 90))})
+    np.testing.assert_array_equal(with_masks(tmp_path, {}, classes="255")["a"].read_mask(), masks["a"] >= 128)
+
+
+def test_enlarged_blurred_edges_are_no_classes(tmp_path):
+    dataset = with_masks(tmp_path, {"a": soft_disc()}, resize="140,180")
+    check(dataset, a=np.kron(soft_disc() >= 128, np.ones((2, 2))))
+
+
+def test_greys_that_are_classes_are_not_split(tmp_path, rng):
+    masks = {"instances": blocks(rng, PICTURE, [*range(0, 250, 5), *[255] * 30]), "dots": np.zeros(PICTURE, np.uint8)}
+    masks["dots"].flat[:1280:5] = range(256)
+    masks["scribbles"] = np.full(PICTURE, 255, np.uint8)
+    masks["scribbles"][:12:2] = np.arange(6)[:, None]
+    check(with_masks(tmp_path, masks), **masks)
+
+
+@pytest.mark.parametrize("colour", [1, [1, 0.97, 1]])
+def test_jpeg_in_tiff_is_split_too(tmp_path, caplog, colour):
+    def write(path, mask):
+        path.parent.mkdir()
+        tifffile.imwrite(path, np.multiply.outer(mask * 255, colour).astype(np.uint8), compression="jpeg")
+
+    check(with_masks(tmp_path, {"a": soft_disc() >= 128}, write, ".tif"), a=soft_disc() >= 128)
+    assert "JPEG masks are read as two classes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "dtype"),
+    [("nyx", (2, 9, 8), np.uint8), ("nyx", (2, 9, 8), np.float32), ("ncyx", (2, 3, 9, 8), np.uint8)],
+)
+def test_one_hot_masks_are_refused(tmp_path, rng, axes, shape, dtype):
+    masks = write_npy(tmp_path / "y.npy", np.eye(3, dtype=dtype)[rng.integers(3, size=(2, 9, 8))])
+    with pytest.raises(pw.SourceError, match="one-hot, save their argmax"):
+        pw.prepare(write_npy(tmp_path / "x.npy", noise(rng, shape)), tmp_path / "out", axes=axes, masks=masks)
+
+
+def test_turned_photos_with_masks_are_noted(pictures, caplog):
+    def turn(number):
+        (exif := Image.Exif())[0x0112] = number
+        write_picture(pictures.image("a"), np.zeros(PICTURE, np.uint8), exif=exif)
+
+    mask = pictures.add("a")
+    turn(3)
+    check(pictures.prepare(points=pictures.picks(a="x")), a=mask)
+    assert "a: turned upright by the EXIF orientation, and the masks and points" in caplog.text
+    turn(6)
+    with pytest.raises(pw.SourceError, match="is 70×90; only the photo was turned by its EXIF"):
+        pictures.prepare()
 
 
 def test_every_misfit_is_named_at_once(folder):

@@ -123,7 +123,9 @@ def test_several_series_in_a_folder(tmp_path, volume):
     result = opened(tmp_path)
     expected = {"study/0": volume, "study/7": volume[1:]}
     np.testing.assert_equal({item: whole(source)[0] for item, source in result.sources.items()}, expected)
-    assert [note.rpartition(": ")[2] for note in result.notes] == ["study/scout1", "study/report"]
+    scouts, hint, reports = (note.rpartition(": ")[2] for note in result.notes)
+    assert (scouts, reports) == ("study/scout1", "study/report")
+    assert "axes=yx" in hint
     assert not result.faults
 
 
@@ -174,7 +176,19 @@ def test_axes_applies_to_a_series_as_to_an_array(tmp_path, volume):
     write_series(tmp_path, volume)
     np.testing.assert_array_equal(whole(only(tmp_path, axes="zyx"))[0], volume)
     np.testing.assert_array_equal(as_rows(sources(tmp_path, axes="nyx"))[:, 0], volume)
-    assert "names 2 axes" in refusal(tmp_path, axes="yx")
+    assert "names 2 axes" in refusal(save_dicom(tmp_path / "frames.dcm", dicom_tags(volume)), axes="yx")
+
+
+def test_each_slice_is_an_item_with_axes_yx(tmp_path, volume):
+    for number, name in enumerate("ab"):
+        write_series(tmp_path, volume, name + "{}.dcm", SeriesInstanceUID=f"1.{number}", PatientID=name)
+    assert "axes=yx" in opened(tmp_path).notes[0]
+    (tmp_path / "b1.dcm").write_bytes(b"")
+    items = opened(tmp_path, axes="yx").sources
+    assert {item: one.traits.subject for item, one in items.items()} == {
+        f"{name}{number}": name for name in "ab" for number in range(1 + (name == "b"), 6)
+    }
+    np.testing.assert_array_equal(as_rows(items)[:5, 0], volume[::-1])
 
 
 def group(**sequences):

@@ -102,7 +102,7 @@ def add_companions(
     reading = Reading(options.axes, companions.key, None, volumes, True)
     opened, pairs = _open_pairs(images, companions, reading, budget)
     if pairs.faults and not is_mask and (options.axes or "").startswith("c"):
-        # The targets' channels may be numbered files, as the images' may.
+        # The targets' channels may be files of their own, as the images' may.
         joined = _open_pairs(images, companions, replace(reading, any_channels=False), budget)
         opened, pairs = min((opened, pairs), joined, key=lambda attempt: len(attempt[1].faults))
     notes += pairs.notes
@@ -137,4 +137,6 @@ def _open_pairs(
         refuse_other_palettes(opened, companions.palette)
     others, notes = as_masks(opened.sources) if is_mask else (opened.sources, unify_pictures(opened.sources))
     pairs = pair(images, others, _NOUNS[companions.role], companions.both_single)
-    return opened, replace(pairs, notes=notes + pairs.notes)
+    return opened, replace(
+        pairs, notes=[*(f"{_NOUNS[companions.role]}s: {one}" for one in opened.notes), *notes, *pairs.notes]
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 from patchwell.build.budget import Budget
 from patchwell.build.companions import Companions, add_companions, set_apart
 from patchwell.build.faults import along_with, one_error
-from patchwell.build.pictures import unify_pictures
+from patchwell.build.pictures import turned_photos, unify_pictures
 from patchwell.build.settings import Settings
 from patchwell.labels.item_labels import read_spacings
 from patchwell.options import Options
@@ -24,7 +24,7 @@ from patchwell.store.versions import Version
 from patchwell.wording import grouped_notes, some
 
 _MASK_LIKE = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels?|gt)(?![a-z])")
-_SPLIT = re.compile(r"(?i)(?:^|/)(train|test)[^/]*/")
+_SPLIT = re.compile(r"(?:(?<![a-zA-Z])(?i:train|test)|Train|Test)(?=[^/]*/)")
 
 
 @dataclass
@@ -62,6 +62,8 @@ def open_inputs(source: Path, settings: Settings, budget: Budget, previous: Vers
     idle = _exclude_series(images, listing.idle, options)
     inputs.notes += [*opened.notes, *unify_pictures(images), *_doubts(files, companions, idle, options)]
     inputs.notes += grouped_notes((one.array_id, one.notes) for one in _first_rows(images) if one.notes)
+    drawn = {"masks": options.masks, "paired images": options.paired, "points": options.points}
+    inputs.notes += turned_photos(images, drawn)
     inputs.sources["image"] = images
     with along_with(inputs.faults):
         if layout and layout.spacing_table and not options.spacing:
@@ -104,7 +106,7 @@ def _doubts(files: list[Found], companions: list[Companions], idle: list[str], o
     masks = [] if companions else [file.relative for file in files if _MASK_LIKE.search(file.relative)]
     if 0 < len(masks) < len(files) and options.labels is None:
         yield f"{some(masks, 2)} were read as images; if they are masks, pass `masks` or `exclude`"
-    if len({split[1].lower() for file in files if (split := _SPLIT.search(file.relative))}) > 1:
+    if len({split[0].lower() for file in files if (split := _SPLIT.search(file.relative))}) > 1:
         yield "SOURCE has train and test folders, and both were taken; `include` chooses one"
 
 

@@ -1,7 +1,8 @@
 """The two passes over a mask: finding its values, and writing their class ids."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,9 @@ from numpy.typing import NDArray
 
 from patchwell.build.blocks import Blocks
 from patchwell.build.workers import Workers
-from patchwell.labels.mask_values import Meanings, check_class_count, codes_of, count_codes
+from patchwell.labels.blurring import flat_greys
+from patchwell.labels.mask_codes import check_class_count, codes_of, count_codes, tolerance_of
+from patchwell.labels.mask_values import Meanings
 from patchwell.sources.header import shared
 from patchwell.sources.source import Source
 from patchwell.store.images import ShardedArray, Written
@@ -22,6 +25,9 @@ from patchwell.store.shards import ShardRecord
 from patchwell.store.storage import Storage
 
 _BAND_VOXELS = 2**18
+
+# How many voxels have each code, and how many lie in areas of one grey.
+_Census = tuple[Counter[int], int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +47,8 @@ class MaskWork:
         """(1, z, y, x), from the mask's (c, z, y, x) values."""
         by_value = dict(zip(self.ids.values, self.ids.ids, strict=True))
         ids = np.array([by_value[value] for value in self.meanings.values], self.dtype)
-        return np.concatenate([self.meanings.ids(codes_of(band), ids) for band in _bands(values)], axis=1)[None]
+        codes = (codes_of(band, self.meanings.tolerance) for band in _bands(values))
+        return np.concatenate([self.meanings.ids(band, ids) for band in codes], axis=1)[None]
 
 
 def mask_fields(source: Source, work: MaskWork) -> Fields:
@@ -57,29 +64,35 @@ def _bands(values: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 def meanings_of(source: Source, values: NDArray[Any]) -> Meanings:
     """Of a mask that is held whole."""
-    counts: Counter[int] = Counter()
-    for band in _bands(values):
-        counts = _added(counts, count_codes(codes_of(band)))
-    return shared(Meanings.of(source, counts))
+    return shared(Meanings.of(source, *_census(source, _bands(values))))
 
 
 def survey_mask(blocks: Blocks, workers: Workers) -> Meanings:
-    return shared(
-        Meanings.of(blocks.source, workers.merged(partial(_count_shard, blocks), blocks.layout.shards, _added))
-    )
+    census = workers.merged(partial(_count_shard, blocks), blocks.layout.shards, _added)
+    return shared(Meanings.of(blocks.source, *census))
 
 
-def _count_shard(blocks: Blocks, number: int) -> Counter[int]:
-    counts: Counter[int] = Counter()
-    for _, values in blocks.shard_tiles(number):
-        counts = _added(counts, count_codes(codes_of(values)))
-    return counts
+def _count_shard(blocks: Blocks, number: int) -> _Census:
+    return _census(blocks.source, (values for _, values in blocks.shard_tiles(number)))
 
 
-def _added(counts: Counter[int], more: dict[int, int]) -> Counter[int]:
-    counts.update(more)
-    check_class_count(counts)
-    return counts
+def _census(source: Source, pieces: Iterable[NDArray[Any]]) -> _Census:
+    census, tolerance = (Counter[int](), 0), tolerance_of(source)
+    # Enlarging repeats voxels, which makes no area of them.
+    sides = zip(source.geometry.extent[1:], source.native.extent[1:], strict=True)
+    step = max(math.ceil(after / before) for after, before in sides)
+    for values in pieces:
+        codes = codes_of(values, tolerance)
+        counts = Counter(count_codes(codes))
+        has_greys = source.dtype == np.uint8 and any(0 < code < 255 for code in counts)
+        census = _added(census, (counts, flat_greys(codes, step) if has_greys else 0))
+    return census
+
+
+def _added(census: _Census, more: _Census) -> _Census:
+    census[0].update(more[0])
+    check_class_count(census[0])
+    return census[0], census[1] + more[1]
 
 
 def write_mask(part: Path, blocks: Blocks, work: MaskWork, compression: str, workers: Workers) -> Written:

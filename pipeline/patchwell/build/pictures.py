@@ -1,8 +1,27 @@
-"""One channel layout for a dataset's pictures."""
+"""What concerns a dataset's pictures together: one channel layout, and which were turned."""
+
+from collections.abc import Mapping
 
 from patchwell.sources.channels import common_channels, picture_channels
+from patchwell.sources.picture import Picture
 from patchwell.sources.source import Source, with_picture_channels
+from patchwell.sources.views import leaves
 from patchwell.wording import some
+
+
+def turned_photos(images: Mapping[str, Source], drawn: Mapping[str, object]) -> list[str]:
+    """No file says whether it was drawn on the upright photo or on the stored one. `drawn` has options by noun."""
+    nouns = " and ".join(noun for noun, given in drawn.items() if given)
+    turned = [
+        item
+        for item, one in (images.items() if nouns else ())
+        if any(picture.orientation != 1 for picture in leaves(one.array, Picture))
+    ]
+    note = (
+        f"{some(turned)}: turned upright by the EXIF orientation, and the {nouns} are taken to be for the upright "
+        "photo; if they are for the stored pixels, remove the tag"
+    )
+    return [note] if turned else []
 
 
 def unify_pictures(sources: dict[str, Source]) -> list[str]:

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from patchwell.geometry import triple
+from patchwell.sources.orientation import turn_onto
 from patchwell.sources.source import Source
 from patchwell.sources.views import Flipped
 
@@ -19,21 +18,13 @@ def aligned(item: Source, other: Source) -> tuple[Source, str | None]:
     """
     if not (item.traits.affine and other.traits.affine and item.native.ndim == other.native.ndim == 3):
         return other, None
-    try:
-        to_other = np.linalg.solve(other.traits.affine, item.traits.affine)
-    except np.linalg.LinAlgError:
+    turn = turn_onto(item.traits.affine, item.native.extent, other.traits.affine, other.native.extent)
+    if turn is None:
         return other, _ELSEWHERE
-    # In x, y, z order, as affines are.
-    turn, lasts = np.rint(to_other[:3, :3]), np.array(other.native.extent[::-1]) - 1
-    reversed_axes = turn.sum(axis=1) < 0
-    drift = abs(to_other[:3, :3] - turn) @ item.native.extent[::-1] + abs(to_other[:3, 3] - lasts * reversed_axes)
-    if not (np.array_equal(turn @ turn.T, np.eye(3)) and (drift < 0.5).all()):
-        return other, _ELSEWHERE
-    if np.array_equal(turn, np.eye(3)):
+    if not turn.is_needed:
         return other, None
-    renamed = {old: "xyz"[int(abs(row).argmax())] for old, row in zip("xyz", turn, strict=True)}
-    flipped = tuple(other.axes.index(axis) for axis, back in zip("xyz", reversed_axes, strict=True) if back)
-    axes = tuple(renamed.get(axis, axis) if isinstance(axis, str) else axis for axis in other.axes)
+    flipped = tuple(map(other.axes.index, turn.flipped))
+    axes = tuple(turn.renamed.get(axis, axis) if isinstance(axis, str) else axis for axis in other.axes)
     extent = triple(other.array.shape[axes.index(axis)] for axis in "zyx")
     turned = replace(other, array=Flipped(other.array, flipped), axes=axes, native=replace(other.native, extent=extent))
     return turned, _TURNED

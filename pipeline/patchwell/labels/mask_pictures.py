@@ -6,6 +6,7 @@ from dataclasses import replace
 from patchwell.sources.opening import Fault, Opened
 from patchwell.sources.picture import Picture
 from patchwell.sources.source import Source, with_picture_channels
+from patchwell.sources.tiff_pages import PagedArray
 from patchwell.sources.views import leaves, with_leaves
 
 
@@ -29,9 +30,14 @@ def as_masks(sources: Mapping[str, Source]) -> tuple[dict[str, Source], list[str
     by_colour = not by_index and any(picture.palette is not None for picture in pictures)
     notes = {
         "the masks don't share one palette, so their classes go by colour, not by index": by_colour,
-        "JPEG masks are read as two classes, split at half brightness": any(one.lossy for one in pictures),
+        "JPEG masks are read as two classes, split at half brightness": any(map(is_lossy, masks.values())),
     }
     return masks, [note for note, cause in notes.items() if cause]
+
+
+def is_lossy(mask: Source) -> bool:
+    pictures, pages = leaves(mask.array, Picture), leaves(mask.array, PagedArray)
+    return any(one.lossy for one in pictures) or any(one.lossy for one in pages)
 
 
 def indexed_palette(masks: Iterable[Source]) -> bytes | None:

@@ -1,11 +1,11 @@
 """What the voxels of a mask mean, and the one mapping that turns a dataset's mask values into class ids.
 
-A *code* is a voxel as the file has it, with a colour's three bytes in one number. Its *value* is what it stands for.
+A *code* is a voxel as the file has it. Its *value* is what it stands for.
 """
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,55 +13,23 @@ from numpy.typing import NDArray
 
 from patchwell import limits
 from patchwell.compiled import kernel
+from patchwell.labels.blurring import is_blurred
 from patchwell.labels.class_names import BACKGROUND, ChosenClasses
+from patchwell.labels.mask_codes import COLOUR, ONE_HOT_HINT, Codes, codes_of, tolerance_of
+from patchwell.labels.mask_pictures import is_lossy
 from patchwell.sources.header import UnreadableError
-from patchwell.sources.picture import Picture
 from patchwell.sources.source import Source
-from patchwell.sources.views import leaves
 from patchwell.wording import some
 
-Codes = NDArray[np.int64]
-
-# Added to 0xRRGGBB, beyond any number that a mask may hold. A grey is its level alone.
-_COLOUR = 2**53
+# The value of a blurred edge's brighter half. It is white, but tells later runs too that the mask was split.
+_BRIGHT_EDGE = COLOUR + 2**24
 _WHITES = (255, 65535)
+_ONE_HOT = {COLOUR + 0x010000, COLOUR + 0x000100, COLOUR + 0x000001}
 _MOST_BLURRED_SHARE = 0.05
 _MANY_UNUSED_IDS = 100
 _MANY_COLOURS = 256
+_MANY_GREYS = 128
 _BINARY = {0, 1, *_WHITES}
-
-
-def codes_of(values: NDArray[Any]) -> NDArray[np.integer[Any]]:
-    """(z, y, x) codes from a mask's (c, z, y, x) values."""
-    if len(values) > 1:
-        if len(values) not in (3, 4) or values.dtype != np.uint8:
-            raise UnreadableError(f"it has {len(values)} channels; a mask has one with class numbers, or RGB bytes")
-        red, green, blue = values[:3].astype(np.int64)
-        return np.asarray(np.where((red == green) & (red == blue), red, _COLOUR + (red << 16 | green << 8 | blue)))
-    if values.dtype.kind in "iu" and values.itemsize <= 2:
-        return np.asarray(values[0], values.dtype.newbyteorder("="))
-    with np.errstate(invalid="ignore"):
-        codes = np.asarray(values[0], np.int64)
-    if not (codes == values[0]).all() or codes.max() >= _COLOUR:
-        odd = values[0][(codes != values[0]) | (codes >= _COLOUR)][0]
-        raise UnreadableError(f"it holds {odd:g}, which is no class number; use `paired` for a continuous target")
-    return codes
-
-
-def count_codes(codes: NDArray[np.integer[Any]]) -> dict[int, int]:
-    """Refuses more codes than there may be classes."""
-    flat = np.ascontiguousarray(codes).reshape(-1)
-    # Masks are mostly runs of one code, so only where a run starts is there anything to sort.
-    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
-    distinct, which = np.unique(flat[starts], return_inverse=True)
-    check_class_count(distinct)
-    counts = np.bincount(which, np.diff(starts, append=len(flat)))
-    return dict(zip(distinct.tolist(), counts.astype(np.int64).tolist(), strict=True))
-
-
-def check_class_count(codes: Collection[Any]) -> None:
-    if len(codes) > limits.CLASSES:
-        raise UnreadableError(f"it has over {limits.CLASSES:,} different values, the limit for classes; is it a mask?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,18 +38,24 @@ class Meanings:
 
     codes: tuple[int, ...]
     values: tuple[int, ...]
+    tolerance: float = 0.0
 
     @classmethod
-    def of(cls, mask: Source, counts: Mapping[int, int]) -> "Meanings":
+    def of(cls, mask: Source, counts: Mapping[int, int], flat_greys: int) -> "Meanings":
         codes = tuple(sorted(counts))
-        if any(picture.lossy for picture in leaves(mask.array, Picture)):
-            blurred = sum(count for code, count in counts.items() if 48 <= code < 208)
-            if blurred > _MOST_BLURRED_SHARE * sum(counts.values()) or 0 < codes[-1] < 128:
+        if is_lossy(mask):
+            levels = list(map(_brightness, codes))
+            blurred = sum(counts[code] for code, level in zip(codes, levels, strict=True) if 48 <= level < 208)
+            if blurred > _MOST_BLURRED_SHARE * sum(counts.values()) or 0 < max(levels) < 128:
                 raise UnreadableError("it is not black and white, and JPEG blurs class numbers; save it as PNG")
-            return cls(codes, tuple(255 * (code >= 128) for code in codes))
+            return cls(codes, tuple(255 * (level >= 128) for level in levels))
+        if mask.dtype == np.uint8 and is_blurred(counts, flat_greys):
+            return cls(codes, tuple(0 if code < 128 else _BRIGHT_EDGE for code in codes))
+        if not mask.is_picture and codes != (0,) and set(codes) - {0} <= _ONE_HOT:
+            raise UnreadableError(f"its channels hold only 0 and 1, so they are no colours; {ONE_HOT_HINT}")
         # IMOD writes bytes from 0 on as signed ones from -128 on. Where 0 is the background, bytes overflowed instead.
         shift = 128 if mask.dtype == np.int8 and codes[0] < -64 and counts.get(0, 0) <= counts.get(-128, 0) else 0
-        return cls(codes, tuple(code + shift for code in codes))
+        return cls(codes, tuple(code + shift for code in codes), tolerance_of(mask))
 
     def ids(self, codes: NDArray[np.integer[Any]], ids: NDArray[np.unsignedinteger[Any]]) -> NDArray[Any]:
         """Each voxel's class id, given that of each of this mask's codes."""
@@ -89,6 +63,13 @@ class Meanings:
         if not _look_up(np.ascontiguousarray(codes).reshape(-1), np.array(self.codes), ids, out.reshape(-1)):
             raise UnreadableError("it changed while it was being converted; run again once it is complete")
         return out
+
+
+def _brightness(code: int) -> int:
+    if code < COLOUR:
+        return code
+    red, green, blue = (code - COLOUR).to_bytes(3)
+    return (299 * red + 587 * green + 114 * blue) // 1000
 
 
 @kernel
@@ -105,7 +86,7 @@ def _look_up(codes: NDArray[np.integer[Any]], known: Codes, ids: NDArray[Any], o
 
 
 def value_name(value: int) -> str:
-    return f"#{value - _COLOUR:06x}" if value >= _COLOUR else str(value)
+    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
 
 
 def _named_value(name: str) -> int | None:
@@ -127,7 +108,31 @@ class MaskClasses:
 
 def mask_classes(masks: Collection[tuple[int, ...]], chosen: ChosenClasses, known: MaskClasses) -> MaskClasses:
     """Give ids to the values of all masks. Those in `known` keep theirs, unless `chosen` lists values."""
-    if not chosen.by_id and any(_named_value(name) is not None for name in chosen.names):
+    split = {mask for mask in masks if _BRIGHT_EDGE in mask}
+    # Beside blurred masks, greys are more likely a blur that was too small to tell than classes.
+    doubtful = {
+        mask: f"it holds {some(list(map(value_name, mask)), 6)}, but other masks are black and white with blurred "
+        "edges; list the values to keep in `classes`, such as 255"
+        for mask in (masks if split and not _lists_values(chosen) else ())
+        if mask not in split and not set(mask) <= _BINARY
+    }
+    plain = {(*mask[:-1], 255) if mask in split else mask for mask in masks if mask not in doubtful}
+    stored = {value: number for value, number in known.ids.items() if value != _BRIGHT_EDGE}
+    classes = _plain_classes(plain, chosen, replace(known, ids=stored))
+    if not split:
+        return classes
+    refused = {mask: cause for mask in split if (cause := classes.refused.get((*mask[:-1], 255)))}
+    note = "black-and-white masks with blurred edges are read as two classes, split at half brightness"
+    ids = {**classes.ids, _BRIGHT_EDGE: classes.ids.get(255, 0)}
+    return MaskClasses(classes.names, ids, {**classes.refused, **refused, **doubtful}, (*classes.notes, note))
+
+
+def _lists_values(chosen: ChosenClasses) -> bool:
+    return not chosen.by_id and any(_named_value(name) is not None for name in chosen.names)
+
+
+def _plain_classes(masks: Collection[tuple[int, ...]], chosen: ChosenClasses, known: MaskClasses) -> MaskClasses:
+    if _lists_values(chosen):
         return _selected({value for mask in masks for value in mask}, chosen.after_background, known)
     refused = {mask: cause for mask in masks if (cause := _refusal(mask, known))}
     usable = [mask for mask in masks if mask not in refused]
@@ -158,7 +163,7 @@ def _numbered(masks: Collection[tuple[int, ...]], named: int, known: MaskClasses
     """A number is its own id where that is free, and colours count on. The first `named` ids are the masks' own."""
     ids, names = {0: 0, **known.ids}, list(known.names or [BACKGROUND])
     new = sorted({value for mask in masks for value in mask} - set(ids))
-    coloured = any(value >= _COLOUR for value in (*new, *ids))
+    coloured = any(value >= COLOUR for value in (*new, *ids))
     binary = all(len(set(mask) - {0}) <= 1 for mask in masks) and {*new, *ids} <= _BINARY
     binary &= len(set(ids.values())) <= 2
     by_name = {name: number for number, name in enumerate(names)}
@@ -178,7 +183,7 @@ def _numbered(masks: Collection[tuple[int, ...]], named: int, known: MaskClasses
 
 
 def _refusal(mask: tuple[int, ...], known: MaskClasses) -> str | None:
-    if odd := [str(value) for value in mask if value < 0 or limits.CLASSES <= value < _COLOUR]:
+    if odd := [str(value) for value in mask if value < 0 or limits.CLASSES <= value < COLOUR]:
         return f"it holds {some(odd)}, and class numbers run from 0 to {limits.CLASSES - 1:,}; choose with `classes`"
     if _white_is_one(known) and (len(set(mask) - {0}) > 1 or not set(mask) <= _BINARY):
         return (
@@ -201,7 +206,7 @@ def _notes(
     unused = len(names) - len(used)
     unnamed = [value_name(value) for value in sorted(ids) if ids[value] > len(chosen.after_background)]
     absent = [name for number, name in enumerate(chosen.after_background, 1) if number not in used]
-    colours = [f"{value_name(value)} is {names[ids[value]]}" for value in sorted(ids) if value >= _COLOUR]
+    colours = [f"{value_name(value)} is {names[ids[value]]}" for value in sorted(ids) if value >= COLOUR]
     notes = {
         f"the masks' values ({some(values, 8)}) are kept as class ids, which leaves {unused:,} ids unused; "
         "listing the values in `classes` numbers them from 1": unused >= _MANY_UNUSED_IDS and not chosen.names,
@@ -210,6 +215,8 @@ def _notes(
         f"the colours took the names of `classes` in turn: {some(colours, 12)}": chosen.names and colours,
         f"the masks have {len(colours):,} colours, each a class; if their edges are blurred, "
         "list the true ones in `classes`": len(colours) > _MANY_COLOURS,
+        f"the masks have {len(values):,} grey levels, each a class; if they are soft masks, "
+        "save them in black and white, or pass them as `paired`": len(values) > _MANY_GREYS and max(ids) == 255,
         "no mask holds 0 or black, so no voxel is background": masks and not any(0 in mask for mask in masks),
         "every mask is all background (a mask's transparency is not read)": masks and set(masks) == {(0,)},
     }

@@ -6,9 +6,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from patchwell.labels.mask_codes import ONE_HOT_HINT
 from patchwell.labels.names import folded
+from patchwell.labels.unpaired import why_unpaired
 from patchwell.sources.opening import Fault
+from patchwell.sources.picture import Picture
 from patchwell.sources.source import Source
+from patchwell.sources.views import leaves
 from patchwell.wording import counted, dimensions, some
 
 MASK_WORDS = {"mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt"}
@@ -41,16 +45,19 @@ def pair(items: Mapping[str, Source], others: Mapping[str, Source], what: str, b
         partners = dict(zip(ours, theirs, strict=True))
     else:
         partners = _partners(ours, theirs, what, pairs.notes)
+    used = set(partners.values())
+    spare = {name: rows[0].file.relative for name, rows in theirs.items() if name not in used}
+    lone = [name for name in ours if name not in partners]
+    unpaired = why_unpaired(lone, ours, spare, what, lambda name: _bare_path(name).split())
     for name, rows in ours.items():
-        if cause := _misfit(rows, theirs[partners[name]] if name in partners else (), what):
+        if cause := unpaired.get(name) or _misfit(rows, theirs[partners[name]], what):
             file = rows[0].file  # Several items may have one folder for their path.
             message = f"{file.path}{f' ({name})' if file.members and name != file.folder else ''}: {cause}"
             pairs.faults += [Fault(row.id, message) for row in rows]
         else:
             pairs.by_item.update(zip((row.id for row in rows), theirs[partners[name]], strict=True))
-    used = set(partners.values())
-    if spare := [rows[0].file.relative for name, rows in theirs.items() if name not in used]:
-        pairs.notes.append(f"{counted(len(spare), what)} without an item left out: {some(spare)}")
+    if spare:
+        pairs.notes.append(f"{counted(len(spare), what)} without an item left out: {some(list(spare.values()))}")
     return pairs
 
 
@@ -62,15 +69,32 @@ def _by_array(sources: Mapping[str, Source]) -> dict[str, list[Source]]:
 
 
 def _misfit(rows: Sequence[Source], partners: Sequence[Source], what: str) -> str | None:
-    if not partners:
-        return f"it has no {what}, or several could be its own"
+    if what == "mask" and (channels := _trailing_channels(rows, partners)):
+        shape = dimensions(partners[0].array.shape)
+        return f"its mask {partners[0].file.path} is {shape}, with {channels} channels last; {ONE_HOT_HINT}"
     if len(rows) != len(partners):
         return f"it holds {counted(len(rows), 'item')}, but {partners[0].file.path} {counted(len(partners), what)}"
     ours, theirs = rows[0].native.shape, partners[0].native.shape
     # One whose axes are in another order may yet be aligned by its affine.
     if ours != theirs and not (sorted(ours) == sorted(theirs) and rows[0].traits.affine and partners[0].traits.affine):
-        return f"it is {dimensions(ours)}, but its {what} {partners[0].file.path} is {dimensions(theirs)}"
+        hint = _exif_hint(rows[0], partners[0], what)
+        return f"it is {dimensions(ours)}, but its {what} {partners[0].file.path} is {dimensions(theirs)}{hint}"
     return None
+
+
+def _trailing_channels(rows: Sequence[Source], partners: Sequence[Source]) -> int | None:
+    """The length of a last axis that was taken for x, though without it the mask would fit."""
+    mask, shape = partners[0], rows[0].native.shape
+    fits = mask.array.shape[-len(shape) - 1 : -1] == shape
+    return mask.array.shape[-1] if fits and mask.axes[-1] == "x" and mask.native.shape != shape else None
+
+
+def _exif_hint(item: Source, partner: Source, what: str) -> str:
+    ours, theirs = (any(picture.orientation >= 5 for picture in leaves(one.array, Picture)) for one in (item, partner))
+    if ours == theirs or item.native.shape[-2:] != partner.native.shape[:-3:-1]:
+        return ""
+    turned = "photo" if ours else what
+    return f"; only the {turned} was turned by its EXIF orientation, so remove that tag or give it to both"
 
 
 def _partners(ours: Collection[str], theirs: Collection[str], what: str, notes: list[str]) -> dict[str, str]:

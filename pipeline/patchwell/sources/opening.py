@@ -11,15 +11,16 @@ from functools import partial
 import numpy as np
 
 from patchwell.errors import SourceError
-from patchwell.sources import dicom, numbered
+from patchwell.sources import dicom
 from patchwell.sources.axes import Reading, axes_of, doubts, geometry_of
 from patchwell.sources.dicom_files import has_magic, read_slices
 from patchwell.sources.find import Found
 from patchwell.sources.fingerprint import fingerprint
 from patchwell.sources.formats import DICOM, format_name, naming, read_headers, refuse_empty
 from patchwell.sources.header import Header, shared
+from patchwell.sources.joining import Joiner
 from patchwell.sources.source import Source
-from patchwell.wording import some
+from patchwell.wording import counted, some
 
 # Told how many items are about to be listed, before they take any memory. It may refuse them.
 Admit = Callable[[int], None]
@@ -43,26 +44,28 @@ class Opened:
 
 def open_files(files: Sequence[Found], reading: Reading, admit: Admit = lambda _: None) -> Opened:
     opener = _Opener(reading, admit)
-    dicoms, layers = defaultdict(list), defaultdict(list)
+    dicoms, unreadable = defaultdict(list), []
     joining = reading.axes or ""
     if reading.any_channels:  # A mask lacks the channels of its image without being one of several files.
         joining = "" if joining.startswith("c") else joining.replace("c", "")
+    joiner = Joiner(joining, bool(reading.spacing))
     for file in files:
         kind = format_name(file.relative)
         if kind == DICOM or (kind is None and _is_dicom_by_content(file, len(files))):
             dicoms[file.folder].append(file)
             continue
+        unreadable.append(file)
         with opener.collecting(file):
             with naming(file.path):
                 # Taken first, so that a change while the header is read doesn't go unnoticed.
                 stamp = fingerprint(file.path)
             headers = read_headers(file.path, reading.key)
-            if joining and len(headers) == 1 and numbered.is_one_layer(headers[0], joining):
-                layers[file.folder].append((file, headers[0]))
-            else:
+            unreadable.pop()
+            if not (joining and len(headers) == 1 and joiner.takes(file, headers[0])):
                 opener.add(file, file.id, headers, reading, stamp)
-    for in_folder in layers.values():
-        opener.add_numbered(in_folder, joining)
+    for file in unreadable:
+        joiner.add_unreadable(file)
+    opener.add_joined(joiner)
     for dicom_files in dicoms.values():
         opener.add_dicom(dicom_files)
     return opener.finish()
@@ -80,6 +83,7 @@ class _Opener:
         self.clashing: set[str] = set()
         self.scouts: list[str] = []
         self.no_images: list[str] = []
+        self.mixed_folders: list[str] = []
 
     @contextmanager
     def collecting(self, file: Found) -> Iterator[None]:
@@ -132,24 +136,24 @@ class _Opener:
             reading = replace(self.reading, axes=axes)
             self.add(file, name or first.base.name, headers(), reading, fingerprint(file.path, file.members))
 
-    def add_numbered(self, layers: list[tuple[Found, Header]], axes: str) -> None:
-        files, headers = {file.name: file for file, _ in layers}, {file.name: header for file, header in layers}
-        first = layers[0][0]
-        lost = [fault.name.rpartition("/") for fault in self.opened.faults]
-        unreadable = [name for folder, _, name in lost if folder == first.folder]
-        with self.collecting(first), naming(first.path.parent):
-            runs = numbered.runs_of([*files, *unreadable], axes[0])
-            by_folder = axes[0] == "z" and sum(len(run.files) > 1 for run in runs) == 1
-            for run in runs:
-                if not all(name in files for name in run.files):  # None must be stored a slice short.
-                    continue
-                members, described = [files[name] for name in run.files], [headers[name] for name in run.files]
-                if len(members) > 1:
-                    name = "/".join(filter(None, [first.folder, "" if by_folder else run.name]))
-                    self._add_together(members, name, partial(numbered.run_headers, run, described, axes), None)
-                    continue
-                with self.collecting(members[0]):
-                    self.add(members[0], members[0].id, described, self.reading, fingerprint(members[0].path))
+    def add_joined(self, joiner: Joiner) -> None:
+        count, example = 0, ""
+        for joined in joiner.items():
+            first = joined.files[0]
+            if joined.name is None:
+                with self.collecting(first):
+                    self.add(first, first.id, [joined.header()], self.reading, fingerprint(first.path))
+                continue
+            name, faults = joined.name or first.base.name, self.opened.faults
+            before = len(faults)
+            self._add_together(joined.files, name, lambda: [joined.header()], None)  # noqa: B023
+            if joined.note and len(faults) > before:
+                # By its id, since the file that it was stored under may be the one that is missing.
+                faults[-1] = replace(faults[-1], name=name)
+            elif joined.note:
+                count, example = count + 1, example or f"{name} is {joined.note}"
+        if count:
+            self.opened.notes.append(f"files were joined as the channels of {counted(count, 'item')}: {example}")
 
     def add_dicom(self, in_folder: list[Found]) -> None:
         files, slices, faults = {file.name: file for file in in_folder}, [], len(self.opened.faults)
@@ -159,10 +163,16 @@ class _Opener:
                 slices.append(read_slices(file.path))
                 if not slices[-1] and file.name.upper() != "DICOMDIR":
                     self.no_images.append(file.relative)
-        every, scouts = dicom.sort_into_series(slices)
+        as_images = self.reading.axes in ("yx", "yxc")
+        if as_images:
+            every, scouts = [dicom.Series(frames) for frames in slices if frames], list[str]()
+        else:
+            every, scouts = dicom.sort_into_series(slices)
+        if not self.reading.axes and (scouts or any(series.name for series in every)):
+            self.mixed_folders.append(in_folder[0].folder or in_folder[0].base.name)
         self.scouts += [files[name].relative for name in scouts]
         # Which series an unreadable file belongs to is unknown, and none must be stored a slice short.
-        broken = len(self.opened.faults) > faults
+        broken = len(self.opened.faults) > faults and not as_images
         for series in every:
             first, axes = files[series.files[0]], self.reading.axes
             if axes and "c" not in axes and series.slices[0].frame.shape[-1] > 1:
@@ -181,6 +191,11 @@ class _Opener:
             del self.opened.sources[item]
         if self.scouts:
             self.opened.notes.append(f"single DICOM images beside a series were left out: {some(self.scouts)}")
+        if self.mixed_folders:
+            self.opened.notes.append(
+                f"{some(self.mixed_folders)}: its DICOM files were sorted into series; "
+                "axes=yx makes each file a 2D item of its own name"
+            )
         if self.no_images:
             self.opened.notes.append(f"DICOM files that hold no image were left out: {some(self.no_images)}")
         return self.opened

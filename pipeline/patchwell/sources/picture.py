@@ -38,9 +38,11 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
             channels = 1 if palette[::3] == palette[1::3] == palette[2::3] else 3
         else:
             channels = {"1": 1, "L": 1, "LA": 2, "RGBA": 4}.get(image.mode, 3)
-    sides = image.size if orientation(image) >= 5 else image.size[::-1]
+    turn = orientation(image)
+    sides = image.size if turn >= 5 else image.size[::-1]
     dtype = np.dtype(np.uint16 if deep else np.uint8)
-    return [Header(Picture(path, shared((*sides, channels)), dtype, shared(palette), image.format == "JPEG"), "yxc")]
+    picture = Picture(path, shared((*sides, channels)), dtype, shared(palette), image.format == "JPEG", turn)
+    return [Header(picture, "yxc")]
 
 
 def _check_length(file: BinaryIO, image: Any) -> None:
@@ -75,6 +77,8 @@ class Picture:
     dtype: np.dtype[Any]
     palette: bytes | None
     lossy: bool
+    # EXIF's number, by which it is turned upright.
+    orientation: int = 1
     # Give a palette's indices, not its colours.
     indices: bool = False
 

@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 from patchwell.geometry import ceil_div
 from patchwell.sources.header import Region, UnreadableError, cut, region_shape, relative_to
 
+# The compression tags of plain JPEG. Its successors may be lossless.
+_JPEG = (6, 7, 33007, 34892)
+
 
 @contextmanager
 def open_tiff(path: Path) -> Iterator[Any]:
@@ -45,7 +48,8 @@ def paged_array(path: Path, pages: list[Any], shape: tuple[int, ...]) -> "PagedA
     segment = (1, key.tiledepth, height or key.imagelength, width, key.shaped[-1])
     if min(map(len, places)) < math.prod(map(ceil_div, key.shaped, segment)):
         raise UnreadableError("it is cut short: it has fewer strips or tiles than its size needs")
-    return PagedArray(path, shape, key.dtype, key.shaped, segment, [page.keyframe.offset for page in pages], places)
+    keyframes = [page.keyframe.offset for page in pages]
+    return PagedArray(path, shape, key.dtype, key.shaped, segment, keyframes, places, key.compression in _JPEG)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +64,7 @@ class PagedArray:
     # For each page: where the tags that describe it lie, and each segment's offset and length.
     keyframes: list[int]
     places: list[NDArray[np.int64]]
+    lossy: bool
 
     @property
     def _page_axes(self) -> dict[int, int]:

@@ -78,6 +78,24 @@ class Flipped(View):
 
 
 @dataclass(frozen=True, slots=True)
+class Transposed(View):
+    # For each axis, the inner array's axis that it is.
+    order: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.inner.shape[axis] for axis in self.order)
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return tuple(self.inner.grain[axis] for axis in self.order)
+
+    def read(self, region: Region) -> NDArray[Any]:
+        inner = tuple(region[self.order.index(axis)] for axis in range(len(region)))
+        return self.inner.read(inner).transpose(self.order)
+
+
+@dataclass(frozen=True, slots=True)
 class Stacked:
     """Arrays of one shape, each from a file of its own, along a new first axis."""
 
