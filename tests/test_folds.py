@@ -1,5 +1,6 @@
 """Folds, and the two sides of one."""
 
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -83,12 +84,46 @@ def test_items_keep_their_fold_and_new_ones_join_their_group(prepare, tmp_path):
     assert [after[f"car{car}_0"] for car in (3, 4, 8)] == [before[f"car{car}_1"] for car in (3, 4, 8)]
 
 
-def test_halves_share_a_fold(tmp_path, rng):
+def test_reconstructions_of_one_tomogram_share_a_fold(tmp_path, rng):
     groups = [["TS_1", "TS_1_EVN", "TS_1_ODD"], ["TS_2_half1", "TS_2_half2"], ["TS_3even", "TS_3odd"]]
+    groups += [["TS_5", "TS_5_bin4", "TS_5_deconv", "TS_5_denoised"], ["TS_6_10.00Apx", "deconv/TS_6_10.00Apx"]]
     groups += [["even/TS_4", "odd/TS_4"]]
     for item in (item for group in groups for item in group):
         write_mrc(tmp_path / "raw" / f"{item}.mrc", noise(rng, (4, 4, 4)))
     assert together(pw.prepare(tmp_path / "raw", tmp_path / "out", folds=9)) == groups
+
+
+@pytest.mark.parametrize("table", [None, "id,label\np1,a\np2,a\np3,b", "id,age\np1,1.5\np2,2.5\np3,3.5"])
+def test_files_named_after_their_case_folder_share_a_fold(prepare, caplog, table):
+    groups = [["p1/p1_01", "p1/p1_12"], ["p2/ct/p2_a", "p2/p2_b"], ["p3/p30"], ["p3/p3_a"]]
+    assert together(prepare([item for group in groups for item in group], table)) == groups
+    assert "(p1, p2, p3) were grouped by folder, which leaves only 4 groups for 5 folds" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{"labels": "folders"}, {"table": "id,label\nn1,a\nn2,b"}, {"include": "n1/*"}])
+def test_a_folder_of_a_class_or_of_all_items_is_no_case(prepare, options):
+    dataset = prepare(["n1/n1_1", "n1/n1_2", "n2/n2_1", "n2/n2_2"], **options)
+    assert together(dataset) == [[item] for item in dataset.ids]
+
+
+def test_case_folders_within_class_folders(prepare):
+    groups = [["bad/p1/p1_a", "bad/p1/p1_b"], ["bad/p2/p2_a"], ["good/p3/p3_a", "good/p3/p3_b"]]
+    assert together(prepare([item for group in groups for item in group], labels="folders")) == groups
+
+
+def test_an_item_without_its_source_is_grouped_by_its_id(prepare, tmp_path):
+    groups = [["TS1_even", "TS1_odd"], ["TS2", "TS2_odd"]]
+    prepare([item for group in groups for item in group], group_by=".*")
+    for item in ("TS1_odd", "TS2"):
+        (tmp_path / f"raw/{item}.png").unlink()
+    assert together(prepare(group_by=None)) == groups
+
+
+@pytest.mark.parametrize(("row", "expected"), [("b,Y", [["a"], ["b", "c"]]), ("", [["a", "b"], ["c"]])])
+def test_an_item_without_its_source_follows_the_table_or_else_its_group(prepare, tmp_path, row, expected):
+    prepare("abc", "id,patient\na,P1\nb,P1\nc,P2", group_by="patient")
+    (tmp_path / "raw/b.png").unlink()
+    assert together(prepare(table=f"id,patient\na,X\nc,Y\n{row}")) == expected
 
 
 def test_a_dicom_patient_is_in_one_fold_and_is_not_stored(tmp_path, rng):
@@ -98,6 +133,8 @@ def test_a_dicom_patient_is_in_one_fold_and_is_not_stored(tmp_path, rng):
     assert together(pw.prepare(tmp_path / "raw", tmp_path / "out")) == [["scan0", "scan2"], ["scan1"]]
     stored = stored_bytes(tmp_path / "out")
     assert [text in stored for text in (b"scan2", b"mrn-", b"doe^jo")] == [True, False, False]
+    shutil.rmtree(tmp_path / "raw/scan2")
+    assert together(pw.prepare(tmp_path / "raw", tmp_path / "out", seed=1)) == [["scan0", "scan2"], ["scan1"]]
 
 
 def test_a_column_of_patients_is_pointed_out_and_is_not_stored(prepare, tmp_path, caplog):

@@ -63,6 +63,19 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         ("label\n1,5\n2,5\n3\n4,25", ROWS, {}, [1.5, 2.5, 3, 4.25]),
         ("kind\nclass 1\nclass 2\nx\nx", ROWS, {"label_column": "kind"}, ["class 1", "class 2", "x", "x"]),
         (",0\n0,1\n1,0\n2,1\n3,1", ROWS, {}, ["1", "0", "1", "1"]),
+        ("row,label\n4.0,a\n1.0,b\n2.0,b\n3.0,c", ROWS, {}, ["b", "b", "c", "a"]),
+        ("id,label\n1.0,a\n2.0,b\n7.0,c", ["1", "2", "007"], {}, ["a", "b", "c"]),
+        ("patient_id,image_id,label\n1,2,a\n2,1,b", ["1", "2"], {}, ["b", "a"]),
+        ("id,img,label\n1,2,a\n2,9,b\n3,1,c", ["1", "2", "3"], {}, ["c", "a", None]),
+        ("id,StudyID,label\n1,2,a\n2,1,b", ["1", "2"], {"id_column": "StudyID"}, ["b", "a"]),
+        ("patient,slide,label\np1,s1,a\np1,s2,b", ["p1/s1", "p1/s2"], {}, ["a", "b"]),
+        ("id,age\n007,21.0\nc,22.0", IDS, {}, [21, None, 22]),
+        ("id,age\n007,21.0\nc,22.0", IDS, {"label_type": "class"}, ["21", None, "22"]),
+        ("id,label\n007,-1\nc,1", IDS, {"label_type": "class"}, ["-1", None, "1"]),
+        ("id,count\n007,0\nc,1", IDS, {"label_type": "number"}, [0, None, 1]),
+        ("id,label\n007,0 1\na b,2\nc,2", IDS, {"label_type": "class"}, ["0 1", "2", "2"]),
+        ("image,MEL,NV,UNK\n007,0.0,1.0,0.0\na b,,,\nc,1.0,0.0,0.0", IDS, {}, ["NV", None, "MEL"]),
+        ("id,age,a,b\n007,30,FALSE,TRUE\nc,40,TRUE,FALSE", IDS, {"label_column": "a,b"}, ["b", None, "a"]),
         ("row,label\n4,a\n1,b\n2,b", ROWS, {}, ["b", "b", None, "a"]),
     ],
 )
@@ -84,6 +97,10 @@ def test_tables(tmp_path, content, ids, options, expected):
         ("id,label\nx,1", IDS, "no row matches an item"),
         ("id,label\nx,1", ["a/x", "b/x"], "could be any of a/x, b/x"),
         ("id,label,fold\nc,1,val", IDS, "line 2: a fold is a number"),
+        ("id,StudyID,label\n1,2,a\n2,1,b", ["1", "2"], "'id' and 'StudyID' both name items.*`id_column`"),
+        ("id,label\n007,0 1\nc,1 2", IDS, "line 2: '0 1' is several labels"),
+        ("id,a,b\n007,0,1\nc,1,1", IDS, "line 3: .* exactly one of a, b"),
+        ("id,a,b\n007,0,0\nc,1,0", IDS, "line 2: .* exactly one of a, b"),
         # A row too few or too many must not shift the labels.
         ("label\ncat\n\ndog\ncat", ROWS, "3 rows can't pair with 4 items"),
         ("species\ncat\ndog\ncat", ROWS, "may be a header or the first label"),
@@ -93,6 +110,67 @@ def test_tables(tmp_path, content, ids, options, expected):
 def test_unclear_tables_are_refused(tmp_path, content, ids, cause):
     with pytest.raises(pw.SourceError, match=rf"labels\.csv.*{cause}"):
         read(tmp_path, content, ids)
+
+
+@pytest.mark.parametrize(("cell", "kind"), [("cat", "number"), ("0.5", "class")])
+def test_labels_must_suit_their_type(tmp_path, cell, kind):
+    with pytest.raises(pw.SourceError, match=f"label_type={kind}, but .*{cell}"):
+        read(tmp_path, f"id,label\nc,{cell}", label_type=kind)
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells", "note"),
+    [
+        ("boneage", [5, 45, 85], "pass label_type=number"),
+        ("age", range(30), "pass label_type=number"),
+        ("label", range(30), ""),
+        ("label", [0.0, 1.0], ""),
+        ("label", [0.0, 10.0, 20.0], "pass label_type=class"),
+        ("label", ["haze", "water", "haze water"], "'haze water' may be several labels"),
+        ("label", ["Edema|Mass", "No Finding"], "'Edema|Mass' may be several labels"),
+        ("label", ["red fox", "grey fox", "fox"], ""),
+    ],
+)
+def test_doubtful_labels_get_a_note(tmp_path, heading, cells, note):
+    rows = {f"im{at}": cell for at, cell in enumerate(cells)}
+    (tmp_path / "t.csv").write_text(f"id,{heading}" + "".join(f"\n{item},{cell}" for item, cell in rows.items()))
+    notes = read_labels(rows, False, pw.Options(labels=tmp_path / "t.csv"), ChosenClasses(), ()).notes
+    assert [note in one for one in notes] == [True] * bool(note)
+
+
+def from_folders(ids):
+    return read_labels(dict.fromkeys(ids.split()), False, pw.Options(labels="folders"), ChosenClasses(), ())
+
+
+@pytest.mark.parametrize(
+    ("ids", "classes", "note"),
+    [
+        ("seg_train/seg_train/sea/1 seg_test/seg_test/forest/1", ("forest", "sea"), ""),
+        ("train_set/a/1 ValidSet/b/1 test2017/a/1", ("a", "b"), ""),
+        ("train/1 bus/1", ("bus", "train"), ""),
+        ("toy_train/a/1 freight_train/b/1", ("freight_train", "toy_train"), ""),
+        ("n1/images/1 n2/images/1", ("n1", "n2"), ""),
+        ("x/cat/1 x/dog/1 y/cat/1 y/dog/1", ("x", "y"), "cat, dog recur inside them"),
+        ("cat/1 more/dog/1", ("cat", "more"), "different depths"),
+        ("train/1 test/1", ("test", "train"), "look like splits"),
+    ],
+)
+def test_the_level_of_folders_that_holds_the_classes(ids, classes, note):
+    labels = from_folders(ids)
+    assert labels.classes == classes
+    assert [note in one for one in labels.notes] == [True] * bool(note)
+
+
+@pytest.mark.parametrize(
+    ("ids", "cause"),
+    [
+        ("cat/1 dog/1 zip/cat/1 zip/dog/1", "zip holds the other classes"),
+        ("train/a/1 train/b/1 test/1", "unlike test/1"),
+    ],
+)
+def test_folders_that_cannot_be_classes_are_refused(ids, cause):
+    with pytest.raises(pw.SourceError, match=cause):
+        from_folders(ids)
 
 
 @pytest.fixture
@@ -136,6 +214,19 @@ def test_a_workbook(prepare, tmp_path):
     assert labels_of(prepare(IDS, labels=tmp_path / "labels.xlsx")) == [2, 0, None]
 
 
+def test_one_hot_classes_keep_the_order_of_their_columns(prepare):
+    dataset = prepare("ab", "image,MEL,NV,BCC\na,0,0,1\nb,1,0,0")
+    assert (dataset.classes, labels_of(dataset)) == (["MEL", "NV", "BCC"], [2, 0])
+
+
+def test_json_with_a_label_for_each_name(prepare, tmp_path):
+    (tmp_path / "y.json").write_text('{"b.png": 0, "a.png": 2, "c": null}')
+    assert labels_of(prepare("abc", labels=tmp_path / "y.json")) == [2, 0, None]
+    (tmp_path / "y.json").write_text('{"a.png": [0, 1]}')
+    with pytest.raises(pw.SourceError, match="expected a label for each name"):
+        prepare("")
+
+
 def test_folders(prepare):
     dataset = prepare(["train/dog/1", "train/cat/x/1", "val/dog/2"], labels="folders")
     assert (dataset.classes, labels_of(dataset)) == (["cat", "dog"], [0, 1, 1])
@@ -149,13 +240,15 @@ def test_folders(prepare):
         (np.array([[2], [0], [1]], np.uint8), [2, 0, 1]),
         (np.eye(3, dtype=np.float32)[[2, 0, 1]], [2, 0, 1]),
         (np.array(["owl", "cat", "dog"]), [2, 0, 1]),
-        (np.array([0.5, np.nan, 2]), [0.5, None, 2]),
+        (np.array([0.0, 10, 20]), [0.0, 10.0, 20.0]),
+        (np.array([1.0, 0, 1]), [1, 0, 1]),
+        (np.array([0.5, np.nan, 2]), [0.5, None, 2.0]),
     ],
 )
 def test_an_array_labels_the_rows_of_a_stack(tmp_path, rng, array, expected):
     np.savez(tmp_path / "a.npz", x=rng.random((3, 8, 8)), y=array)
     dataset = pw.prepare(tmp_path / "a.npz", tmp_path / "out", key="x", axes="nyx", labels=f"{tmp_path}/a.npz#y")
-    assert labels_of(dataset) == expected
+    assert repr(labels_of(dataset)) == repr(expected)
 
 
 def test_an_array_of_another_length_is_refused(tmp_path, rng):

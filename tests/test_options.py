@@ -25,6 +25,9 @@ from patchwell.units import Spacing, format_bytes
         ("radius", "ribo=15 nm, 6vox", {"ribo": "15nm", "*": "6vox"}),
         ("classes", "My classes, v2.txt", ("My classes, v2.txt",)),
         ("point_units", "Angstroms", "angstrom"),
+        ("point_units", "LPS", "lps"),
+        ("include", None, ()),
+        ("seed", None, 0),
     ],
 )
 def test_values_as_people_write_them(name, given, expected):

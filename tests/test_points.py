@@ -1,3 +1,4 @@
+import nibabel
 import numpy as np
 import pytest
 
@@ -27,7 +28,7 @@ SAVED = {
 
 def read(tmp_path, content, **options):
     (tmp_path / "picks.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_point_table(tmp_path / "picks.csv", pw.Options(**options), lambda name: name == "TS_1")
+    return read_point_table(tmp_path / "picks.csv", pw.Options(**options), lambda name: [name] * name.startswith("TS_"))
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -52,6 +53,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         ("# picked in the x y plane\nz y x\n1 2 3.5", {}),
         ("0,1,2\n3.5,2,1", {}),
         (",0,1,2\n0,1,2,3.5", {"point_axes": "_zyx"}),
+        (",0,1,2\n0,3.5,2,1", {}),
+        (",0,1,2\n0,1,2,3.5", {"point_axes": "zyx"}),
         ("index,axis-0,axis-1,axis-2\n0,1,2,3.5", {}),
         ("1,2,3.5", {"point_axes": "zyx"}),
         ("slice,row,col\n1,2,3.5", {"point_axes": "zyx"}),
@@ -64,6 +67,11 @@ def test_column_orders(tmp_path, content, options):
 
 def test_a_column_that_names_items_is_found_under_any_name(tmp_path):
     assert read(tmp_path, "x,y,z,where\n1,2,3,TS_1\n1,2,3,TS_2").items == ["TS_1", "TS_2"]
+    assert read(tmp_path, "x,y,z,run,tomo\n1,2,3,TS_1,TS_2").items == ["TS_2"]
+
+
+def test_pandas_index_is_no_coordinate_of_an_image(tmp_path):
+    assert read(tmp_path, ",0,1\n0,5,6").coords.tolist() == [[6, 5]]
 
 
 @pytest.mark.parametrize(
@@ -249,3 +257,72 @@ def test_a_file_of_class_names_loses_no_points(prepare, tmp_path, listed, cells,
     table = "x,y,z,class" + "".join(f"\n1,2,3,{cell}" for cell in cells.split(","))
     dataset = prepare({"TS_1.csv": table}, classes=tmp_path / "names.txt")
     assert (dataset.classes[:3], named(dataset)["TS_1"]) == (["background", "ribo", "vlp"], expected)
+
+
+def voxels_of(tmp_path, files, **options):
+    for name, text in files.items():
+        (tmp_path / "picks" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "picks" / name).write_text(text)
+    dataset = pw.prepare(tmp_path / "raw", tmp_path / "out", points=tmp_path / "picks", **options)
+    return {item.id: None if item.points is None else item.points.coords.round(6).tolist() for item in dataset}
+
+
+@pytest.mark.parametrize(
+    ("ids", "files"),
+    [
+        (["TS_1_Vol", "TS_1_EVN_Vol", "TS_1_even_rec"], {"all.csv": "tomo,x,y,z\nTS_1,1,2,3"}),
+        (["rec_TS_1", "rec_TS_1_half1"], {"TS_1/ribosome.csv": "1,2,3"}),
+        (["TS_1", "TS_1_denoised"], {"TS_1.csv": "1,2,3"}),
+        (["even/TS_1_10.00Apx", "deconv/TS_1_10.00Apx"], {"ribosome/TS_1.csv": "1,2,3"}),
+    ],
+)
+def test_picks_apply_to_each_reconstruction_of_their_tomogram(tmp_path, rng, ids, files):
+    for item in [*ids, "TS_10_Vol"]:
+        write_mrc(tmp_path / f"raw/{item}.mrc", noise(rng, (4, 4, 4)))
+    assert voxels_of(tmp_path, files) == {item: [[3, 2, 1]] for item in ids} | {"TS_10_Vol": None}
+    assert pw.open(tmp_path / "out").classes[1:] == ["ribosome" if "ribosome" in str(files) else "particle"]
+
+
+def test_voxels_do_not_carry_over_to_another_binning(tmp_path, rng):
+    write_mrc(tmp_path / "raw/TS_1_bin8.mrc", noise(rng, (4, 4, 4)), 20.0)
+    with pytest.raises(pw.SourceError, match="TS_1_bin8 has another binning"):
+        voxels_of(tmp_path, {"TS_1_bin4.csv": "2,2,2"})
+    write_mrc(tmp_path / "raw/TS_1_bin4.mrc", noise(rng, (8, 8, 8)), 10.0)
+    assert voxels_of(tmp_path, {}) == {"TS_1_bin4": [[2, 2, 2]], "TS_1_bin8": None}
+    (tmp_path / "picks/TS_1_bin4.csv").rename(tmp_path / "picks/TS_1.csv")
+    with pytest.raises(pw.SourceError, match="differ in shape"):
+        voxels_of(tmp_path, {})
+    assert voxels_of(tmp_path, {}, point_spacing="10A") == {"TS_1_bin4": [[2, 2, 2]], "TS_1_bin8": [[1, 1, 1]]}
+
+
+def write_scan(path, rng, unit="unknown", scale=1):
+    """The voxel at x, y, z = 4, 6, 2 is at R, A, S = 2, -5, 9 mm."""
+    affine = np.array([[0, -1, 0, 8], [2, 0, 0, -13], [0, 0, 3, 3], [0, 0, 0, 1.0]])
+    affine[:3] *= scale
+    image = nibabel.Nifti1Image(noise(rng, (10, 10, 10)), affine)
+    image.header.set_xyzt_units(unit)
+    path.parent.mkdir(exist_ok=True)
+    nibabel.save(image, path)
+
+
+@pytest.mark.parametrize(
+    ("text", "unit"), [("2,-5,9", "ras"), ("x (mm),y (mm),z (mm)\n-2,5,9", "lps"), ("8,6,6", "mm")]
+)
+def test_millimetres_in_the_scanner_or_from_the_first_voxel(tmp_path, rng, caplog, text, unit):
+    write_scan(tmp_path / "raw/a.nii", rng)
+    write_scan(tmp_path / "raw/b.nii", rng, "micron", 1000)
+    expected = {"a": [[2, 6, 4]], "b": [[2, 6, 4]]}
+    assert voxels_of(tmp_path, {"a.csv": text, "b.csv": text}, point_units=unit) == expected
+    assert ("pass point_units=ras" in caplog.text) == (unit == "mm")
+    assert "overrides" not in caplog.text
+    (tmp_path / "raw/a.nii").unlink()
+    assert voxels_of(tmp_path, {}) == expected
+
+
+def test_scanner_units_are_suggested_and_need_an_affine(tmp_path, rng):
+    write_scan(tmp_path / "raw/a.nii", rng)
+    with pytest.raises(pw.SourceError, match="would fit with point_units=ras"):
+        voxels_of(tmp_path, {"a.csv": "2,-5,9"})
+    write_mrc(tmp_path / "raw/b.mrc", noise(rng))
+    with pytest.raises(pw.SourceError, match="b has no affine"):
+        voxels_of(tmp_path, {"b.csv": "1,2,3"}, point_units="ras")

@@ -5,12 +5,21 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from patchwell import limits
 from patchwell.errors import OptionError
 from patchwell.paths import StrPath, absolute_path
-from patchwell.units import Length, Spacing, format_bytes, parse_bytes, unit_named
+from patchwell.units import SCANNER, Length, Spacing, format_bytes, parse_bytes, unit_named
 from patchwell.wording import suggestion
 
 LEAST_MEMORY = 400_000_000
@@ -64,9 +73,9 @@ def _point_axes(axes: str) -> str:
 
 
 def _unit(text: str) -> str:
-    unit = unit_named(text)
+    unit = _lower(text) if _lower(text) in SCANNER else unit_named(text)
     if unit is None:
-        raise ValueError("expected vox, A, nm, um or mm")
+        raise ValueError("expected vox, A, nm, um, mm, or ras or lps for scanner millimetres")
     return unit
 
 
@@ -160,12 +169,16 @@ class Options(BaseModel):
     labels: _Path | None = Field(default=None, description="A table or array with a label for each item, or `folders`.")
     id_column: str | None = Field(default=None, description="The column that names each row's item.")
     label_column: str | None = Field(default=None, description="The column with each row's class or label.")
+    label_type: Annotated[Literal["class", "number"], _AnyCase] | None = Field(
+        default=None, description="What `labels` holds: class, or number to regress on. Default: as the values look."
+    )
     classes: _Names | None = Field(
         default=None, description="The classes to keep, in order: a,b,c. Or a .txt or .json file of names by id."
     )
     radius: _Radii | None = Field(default=None, description="The points' radius: 6vox, or ribosome=150A,ferritin=60A.")
     point_units: Annotated[str, AfterValidator(_unit)] | None = Field(
-        default=None, description="The points' unit: vox, A, nm, um or mm. Default: as the columns say, else vox."
+        default=None,
+        description="The points' unit: vox, A, nm, um, mm, or ras or lps (scanner mm). Default: the columns', or vox.",
     )
     point_spacing: _Spacing | None = Field(
         default=None, description="The pixel size that the points were picked at, such as 2.5A."
@@ -203,6 +216,14 @@ class Options(BaseModel):
     )
     remove_missing: bool = Field(default=False, description="Drop stored items whose source is gone.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _none_is_the_default(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        resets = [name for name in cls.model_fields if name in given and given[name] is None]
+        return {**given, **{name: cls.model_fields[name].default for name in resets}}
+
 
 def class_file(options: Options) -> str | None:
     """The file of names that `classes` gives in place of a list."""
@@ -229,8 +250,7 @@ def parse_options(given: Mapping[str, Any], *, none_resets: bool = False) -> Opt
     Flags and TOML have no null, so with `none_resets` the word `none` stands for an option's default.
     """
     if none_resets:
-        resets = [name for name, value in given.items() if _lower(value) in (None, "none", ["none"])]
-        given = {**given, **{name: Options.model_fields[name].default for name in resets}}
+        given = {name: None if _lower(value) in ("none", ["none"]) else value for name, value in given.items()}
     try:
         return Options.model_validate(dict(given))
     except ValidationError as error:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from patchwell.wording import dimensions
 
 VOXEL = "vox"
+# Millimetres in the scanner, by the directions of x, y and z: the signs that turn them into NIfTI's.
+SCANNER = {"ras": (1, 1, 1), "lps": (-1, -1, 1)}
 ANGSTROMS = {"pm": 0.01, "angstrom": 1.0, "nm": 10.0, "um": 1e4, "mm": 1e7, "cm": 1e8, "m": 1e10}
 SI_NAMES = {
     "pm": "picometer",

@@ -1,7 +1,8 @@
 """A run's folds: groups are settled while planning, and dealt out once the classes are known."""
 
 import secrets
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 from patchwell.build.items import NEW, Items
 from patchwell.errors import SourceError
 from patchwell.labels import folds
-from patchwell.labels.item_labels import ItemLabels
-from patchwell.options import Options
+from patchwell.labels.groups import by_case_folder, group_digest, groups_by, natural_group
+from patchwell.labels.label_values import ItemLabels
+from patchwell.options import FOLDERS, Options
 from patchwell.store.ragged import Integers
 from patchwell.store.versions import Folding, Version
 from patchwell.wording import some
@@ -40,7 +42,7 @@ def group_items(items: Items, labels: ItemLabels, options: Options, previous: Ve
     column, count = (column, None) if numbers else (None, options.folds or _USUAL_FOLDS)
     salt = previous.folding.salt if previous else secrets.token_hex(16)
     folding = Folding(numbers or list(range(count or 0)), count, options.group_by, options.seed, salt)
-    groups = _groups(items, labels, folding, previous)
+    groups, notes = _groups(items, labels, options, folding, previous)
 
     fixed = np.array([(column or {}).get(item, folds.UNASSIGNED) for item in items.ids], np.int16)
     if len(clash := folds.parted(groups, fixed)):
@@ -48,7 +50,7 @@ def group_items(items: Items, labels: ItemLabels, options: Options, previous: Ve
             f"{options.labels}: its fold column parts {' and '.join(items.ids[at] for at in clash)}, which are of one "
             "group; mend it, choose other groups with `group_by`, or pass `folds` to have new folds made"
         )
-    notes = ["`folds` was given, so the table's fold column is not used"] if labels.folds and options.folds else []
+    notes += ["`folds` was given, so the table's fold column is not used"] if labels.folds and options.folds else []
     notes += [] if options.group_by else _parted_subjects(items.ids, groups, labels)
     if previous and replace(previous.folding, numbers=folding.numbers) != folding:
         notes.append("the folds were assigned anew, since `folds`, `group_by`, `seed` or the fold column changed")
@@ -73,18 +75,51 @@ def _parted_subjects(ids: Sequence[str], groups: NDArray[np.uint64], labels: Ite
     return [f"items with the same {column} may be on both sides of a fold; group_by={column!r} keeps them together"]
 
 
-def _groups(items: Items, labels: ItemLabels, folding: Folding, previous: Version | None) -> NDArray[np.uint64]:
+def _groups(
+    items: Items, labels: ItemLabels, options: Options, folding: Folding, previous: Version | None
+) -> tuple[NDArray[np.uint64], list[str]]:
+    groups = previous.groups[items.stored_rows] if previous else np.zeros(len(items.ids), np.uint64)
     sources = items.sources["image"]
-    # What a missing source said of its group is known only from the stored digest.
-    inherits = previous is not None and previous.folding.group_by == folding.group_by
-    own = [at for at, source in enumerate(sources) if source or not inherits]
+    gone = {item: int(groups[at]) for at, item in enumerate(items.ids) if not sources[at]}
+    same_rule = previous is not None and previous.folding.group_by == folding.group_by
+    notes: list[str] = []
     if folding.group_by:
-        names = folds.groups_by(folding.group_by, [items.ids[at] for at in own], labels.groups)
+        names = groups_by(folding.group_by, items.ids, labels.groups, gone if same_rule else ())
     else:
-        names = [folds.natural_group(source) if (source := sources[at]) else items.ids[at] for at in own]
-    groups = previous.groups[items.stored_rows] if previous else np.zeros(len(sources), np.uint64)
-    groups[own] = np.fromiter((folds.group_digest(name, folding.salt) for name in names), np.uint64)
-    return groups
+        names, notes = _natural_groups(items, labels, options, folding, gone, same_rule)
+    given = np.array([name is not None for name in names], bool)
+    digests = np.fromiter((group_digest(name, folding.salt) for name in names if name is not None), np.uint64)
+    if not given.all():
+        # The others go where their former group went, which may have another name by now.
+        mates = items.stored_rows[given] != NEW
+        went = dict(zip(groups[given][mates].tolist(), digests[mates].tolist(), strict=True))
+        groups[~given] = np.array([went.get(group, group) for group in groups[~given].tolist()], np.uint64)
+    groups[given] = digests
+    return groups, notes
+
+
+def _natural_groups(
+    items: Items, labels: ItemLabels, options: Options, folding: Folding, gone: Mapping[str, int], same_rule: bool
+) -> tuple[list[str | None], list[str]]:
+    """None where only the stored group is known. `gone` has those of the items without a source."""
+    natural, paths = {}, {}
+    for item, source in zip(items.ids, items.sources["image"], strict=True):
+        subject, path = (source.traits.subject, source.array_id) if source else ("", item)
+        natural[item] = natural_group(subject or item)
+        if "/" in path and subject in ("", path):  # A patient's id says more than a folder.
+            paths[item] = path
+    class_folders = labels.classes if options.labels == FOLDERS else ()
+    cases, notes = by_case_folder(paths, natural, labels, len(folding.numbers), class_folders)
+    names = natural | cases
+    sizes = Counter(names.values() if gone else ())
+
+    def id_tells(item: str) -> bool:
+        # A stored group that the id doesn't explain came from the file, as a patient does.
+        if same_rule:
+            return gone[item] == group_digest(natural[item], folding.salt)
+        return names[item] != item or sizes[item] > 1
+
+    return [name if item not in gone or id_tells(item) else None for item, name in names.items()], notes
 
 
 def rarest_classes(items: Integers, classes: Integers, count: int) -> Integers:

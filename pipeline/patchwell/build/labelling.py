@@ -14,7 +14,8 @@ from patchwell.build.settings import Settings
 from patchwell.errors import OptionError
 from patchwell.geometry import Geometry
 from patchwell.labels.class_names import ChosenClasses, chosen_classes
-from patchwell.labels.item_labels import ItemLabels, read_labels
+from patchwell.labels.item_labels import read_labels
+from patchwell.labels.label_values import ItemLabels
 from patchwell.labels.point_classes import ItemPoints, match_points
 from patchwell.options import EVERY_CLASS, Options
 from patchwell.points import Points
@@ -64,7 +65,7 @@ def read_annotations(
     if options.labels:
         options = options.model_copy(update={"id_column": None, "label_column": None})
     points = match_points(
-        {item: one for item, one in items.items() if one and item not in unplaceable}, options, chosen
+        {item: one for item, one in items.items() if one and item not in unplaceable}, images, options, chosen
     )
     # Skipping the only list would publish every item as unlabelled.
     if any(not fault.name for fault in points.faults) and (not points.points or Path(str(options.points)).is_file()):

@@ -1,60 +1,16 @@
-"""Which items stay together, and which fold each group goes to."""
+"""Which fold each group of items goes to."""
 
-import hashlib
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from patchwell.errors import OptionError
-from patchwell.sources.source import Source
-from patchwell.wording import some
-
 UNASSIGNED = -2
 ALWAYS_TRAIN = -1
 
-# Names that say which tomogram or person an item is of: copick's and the Data Portal's runs, and BIDS subjects.
-_ORIGIN = re.compile(r"^(.+?)/(?:Reconstructions/)?VoxelSpacing|(?<![A-Za-z0-9])(sub-[A-Za-z0-9]+)")
-_HALF = re.compile(r"(?i)(?:^|[-_./ ]|(?<=[0-9]))(?:even|evn|odd|half[-_]?(?:map[-_]?)?[12])(?=$|[-_./ ])")
 _REGRESSION_STRATA = 10
-
-
-def natural_group(item: Source) -> str:
-    """What an item shares with the other views of its specimen."""
-    if item.traits.subject:
-        return _without_half(item.traits.subject)
-    origin = _ORIGIN.search(item.id)
-    return (origin[1] or origin[2]) if origin else _without_half(item.id)
-
-
-def _without_half(name: str) -> str:
-    return _HALF.sub("", name).lstrip("-_./ ")
-
-
-def groups_by(expression: str, ids: Sequence[str], column: Mapping[str, str] | None) -> list[str]:
-    """From a table's column if there is one, and else from what the expression, or its groups, match in each id."""
-    if column is not None:
-        if blank := [item for item in ids if item not in column]:
-            raise OptionError(f"group_by={expression!r}: the table gives no group for {some(blank)}")
-        return [column[item] for item in ids]
-    try:
-        matches = list(map(re.compile(expression).search, ids))
-    except re.error as error:
-        raise OptionError(
-            f"group_by={expression!r}: it is no column of `labels` and no regular expression ({error})"
-        ) from None
-    if missed := [item for item, match in zip(ids, matches, strict=True) if not match]:
-        raise OptionError(f"group_by={expression!r}: it is no column of `labels`, and doesn't match {some(missed)}")
-    return ["\0".join(match.groups("")) if match.groups() else match[0] for match in matches if match]
-
-
-def group_digest(group: str, salt: str) -> int:
-    """All that is stored of a group, which may be a patient's id."""
-    digest = hashlib.blake2b(group.encode(errors="surrogatepass"), digest_size=8, key=salt.encode())
-    return int.from_bytes(digest.digest(), "little")
 
 
 def regression_strata(values: NDArray[np.float64]) -> NDArray[np.int64]:

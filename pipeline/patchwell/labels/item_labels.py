@@ -2,51 +2,34 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from patchwell import limits
 from patchwell.errors import SourceError
-from patchwell.labels.class_names import ChosenClasses, lookalikes
+from patchwell.labels.class_names import ChosenClasses
 from patchwell.labels.item_tables import FOLD_COLUMNS, LABEL_COLUMNS, ItemTable, read_item_table
-from patchwell.labels.names import folded
+from patchwell.labels.label_folders import from_folders
+from patchwell.labels.label_values import ItemLabels, RawLabels, numbered
+from patchwell.labels.names import folded, without_decimals
 from patchwell.labels.numbers import is_number
-from patchwell.labels.point_classes import check_chosen
 from patchwell.labels.tables import SHEET_ERROR
 from patchwell.options import FOLDERS, Options
 from patchwell.paths import split_key
 from patchwell.sources.formats import format_suffix, naming, read_headers
 from patchwell.sources.header import UnreadableError
 from patchwell.units import Spacing
-from patchwell.wording import counted, dimensions, natural_order, some
+from patchwell.wording import counted, dimensions, some
 
 _SUBJECT_COLUMN = re.compile(r"(patient|subject|participant)(id|uid|name|no|number)?")
 # As R, pandas, databases and spreadsheets write a gap. Among numbers, more words can only mean one.
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>")
 _MISSING_NUMBER = ("na", "nan", "null", "none", "-", "?")
 _FOLD = re.compile(r"(?i)(?:fold[-_ ]?)?(-?[0-9]+(?:[.,][0-9]+)?(?:e[-+]?[0-9]+)?)")
-_MANY_CLASSES = 20
-
-Raw = Mapping[str, str] | Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class ItemLabels:
-    # Class ids, or numbers where there are no `classes`. An item that is absent is not yet labelled.
-    values: Mapping[str, float] = field(default_factory=dict)
-    classes: tuple[str, ...] = ()
-    # The items of classes that aren't to be kept.
-    unwanted: frozenset[str] = frozenset()
-    # From the table's own columns, if it has them.
-    folds: Mapping[str, int] | None = None
-    groups: Mapping[str, str] | None = None
-    notes: tuple[str, ...] = ()
-    # The name of a column of patients, and each item's.
-    subjects: tuple[str, Mapping[str, str]] | None = None
+_NUMBER_LIST = re.compile(r"\[?[0-9]+(?:[\s,;|]+[0-9]+)+\]?")
+_FLAGS = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 
 def read_labels(
@@ -57,23 +40,25 @@ def read_labels(
         return ItemLabels()
     path, key = split_key(options.labels)
     if options.labels == FOLDERS:
-        return _numbered("the folders", _from_folders(ids), chosen, known)
+        return numbered("the folders", from_folders(ids), options.label_type, chosen, known)
     if format_suffix(path.name):
         if not stacked and list(ids) != sorted(ids):
             raise SourceError(
                 f"{path}: an array pairs in order, but these files sort in two ways (is 10 before 2?); "
                 "give a table with a column of their names"
             )
-        labels = _numbered(path, _from_array(path, key, ids), chosen, known)
+        labels = numbered(path, _from_array(path, key, ids), options.label_type, chosen, known)
         note = f"{path.name} was paired with the files in the order of their names"
         return labels if stacked else replace(labels, notes=(*labels.notes, note))
 
     found = read_item_table(path, ids, stacked, options.id_column, options.label_column)
     group, fold = found.column(options.group_by or ""), found.column(*FOLD_COLUMNS)
     subjects = [at for at, name in enumerate(found.names) if _SUBJECT_COLUMN.fullmatch(name)]
-    label = _label_column(found, options.label_column, {group, fold}, subjects)
-    listed = bool(chosen.names) and not chosen.by_id
-    labels = ItemLabels() if label is None else _numbered(path, _values(found, label, listed), chosen, known)
+    labels = ItemLabels()
+    if columns := _label_columns(found, options.label_column, {group, fold}, subjects):
+        listed = bool(chosen.names) and not chosen.by_id
+        raw = _one_hot(found, columns) if columns[1:] else _values(found, columns[0], listed, options.label_type)
+        labels = numbered(path, raw, options.label_type, chosen, known)
     spare = f"{counted(len(found.unmatched), 'row')} of {path.name} without an item left out: {some(found.unmatched)}"
     return replace(
         labels,
@@ -101,23 +86,7 @@ def read_spacings(path: Path, ids: Mapping[str, object]) -> dict[str, Spacing]:
     return {item: Spacing((size,) * 3, "angstrom") for item, size in sizes.items() if size > 0}
 
 
-def _from_folders(ids: Iterable[str]) -> Raw:
-    """The first level of folders that differ. Of stacks, the file may be that level."""
-    paths = {item: item.split("/")[:-1] for item in ids}
-    depth = min(map(len, paths.values()))
-    if not depth:
-        loose = [item for item, steps in paths.items() if not steps]
-        raise SourceError(f"labels=folders needs each item in its class's folder below SOURCE, unlike {some(loose)}")
-    levels = [{steps[level] for steps in paths.values()} for level in range(depth)]
-    splits = {"train", "training", "val", "valid", "validation", "test", "testing"}
-    classed = [at for at, names in enumerate(levels) if not {name.lower() for name in names} <= splits]
-    level = next((at for at in classed if len(levels[at]) > 1), depth - 1)
-    names = {item: unicodedata.normalize("NFC", steps[level]) for item, steps in paths.items()}
-    plain = all(name.isdecimal() and name == str(int(name)) and int(name) < limits.CLASSES for name in levels[level])
-    return {item: float(name) for item, name in names.items()} if plain else names
-
-
-def _from_array(path: Path, key: str | None, ids: Mapping[str, object]) -> Raw:
+def _from_array(path: Path, key: str | None, ids: Mapping[str, object]) -> RawLabels:
     array = read_headers(path, key)[0].array
     with naming(path):
         if array.shape[:1] != (len(ids),) or math.prod(array.shape[2:]) > 1 or math.prod(array.shape[1:]) > 10**4:
@@ -129,28 +98,52 @@ def _from_array(path: Path, key: str | None, ids: Mapping[str, object]) -> Raw:
             values = values.argmax(axis=1)
         if values.dtype.kind in "SUO":
             names = (name.decode() if isinstance(name, bytes) else str(name) for name in values.ravel().tolist())
-            return {item: name for item, name in zip(ids, names, strict=True) if name}
+            return RawLabels({item: name for item, name in zip(ids, names, strict=True) if name})
         numbers = values.ravel().astype(np.float64).tolist()
-    return {item: number for item, number in zip(ids, numbers, strict=True) if math.isfinite(number)}
+    finite = {item: number for item, number in zip(ids, numbers, strict=True) if math.isfinite(number)}
+    return RawLabels(finite, floats=values.dtype.kind == "f")
 
 
-def _label_column(found: ItemTable, given: str | None, taken: set[int | None], subjects: list[int]) -> int | None:
-    """Patients are never guessed to be the label, since class names are stored."""
+def _label_columns(found: ItemTable, given: str | None, taken: set[int | None], subjects: list[int]) -> list[int]:
+    """Several are one-hot. Patients are never guessed to be the label, since class names are stored."""
     if given is not None:
-        return found.chosen("label_column", given) if given else None
+        names = [given] if found.column(given) is not None else filter(None, given.split(","))
+        return [found.chosen("label_column", name) for name in names]
     if (column := found.column(*LABEL_COLUMNS)) is not None:
-        return column
+        return [column]
     header = found.table.header or ["column"] * max(len(row.cells) for row in found.rows.values())
     others = [at for at, name in enumerate(header) if name and at not in (*taken, *subjects, found.id_column)]
-    if len(others) > 1 or (not others and taken == {None}):
+    flags = found.table.header and all(_flag(row.cell(at)) is not None for at in others for row in found.rows.values())
+    if (len(others) > 1 and not flags) or (not others and taken == {None}):
         if found.table.header is None:
             raise SourceError(f"{found.table.path}: it has no header; head the labels' column `label`")
         listed = some([name for name in header if name], 12)
         raise SourceError(f"{found.table.path}: pass `label_column` ('' for none); its columns are {listed}")
-    return next(iter(others), None)
+    return others
 
 
-def _values(found: ItemTable, column: int, listed: bool) -> Raw:
+def _flag(cell: str) -> bool | None:
+    return _FLAGS.get(without_decimals(cell).lower())
+
+
+def _one_hot(found: ItemTable, columns: list[int]) -> RawLabels:
+    names = [(found.table.header or [])[at] for at in columns]
+    if len(set(names)) < len(names):
+        raise SourceError(f"{found.table.path}: two of its columns have one name; keep one")
+    by_column, values = [found.cells(at) for at in columns], {}
+    for item, row in found.rows.items():
+        if any(cells := [column.get(item, "") for column in by_column]):
+            flags = list(map(_flag, cells))
+            if None in flags or flags.count(True) != 1:
+                cause = f"an item has one label, so exactly one of {some(names, 12)} must be 1 and the others 0"
+                raise found.table.fault(row, f"{cause}; or pass `label_column` to take one column")
+            values[item] = names[flags.index(True)]
+    if not values:
+        raise SourceError(f"{found.table.path}: its label columns are blank; pass `label_column` ('' for none)")
+    return RawLabels(values, order=names, notes=(f"the columns {some(names, 12)} were read as one-hot classes",))
+
+
+def _values(found: ItemTable, column: int, listed: bool, kind: str | None) -> RawLabels:
     """`listed`: `classes` names the classes, so words may stand among numbers."""
     cells = {item: cell for item, cell in found.cells(column).items() if cell not in _MISSING}
     if not cells:
@@ -158,22 +151,30 @@ def _values(found: ItemTable, column: int, listed: bool) -> Raw:
     distinct = set(cells.values())
     numbers = set(filter(is_number, distinct))
     words = {cell for cell in distinct - numbers if cell.lower() not in _MISSING_NUMBER}
-    numbered = [item for item, cell in cells.items() if cell in numbers]
+    numeric = [item for item, cell in cells.items() if cell in numbers]
     if numbers and not words:
         # Between commas, a quoted "1,2" beside a plain 3 is far more often two labels than one and a fifth.
-        lists = [item for item in numbered if "," in cells[item]] if found.table.separator == "," else []
-        if 0 < len(lists) < len(numbered):
+        lists = [item for item in numeric if "," in cells[item]] if found.table.separator == "," else []
+        if 0 < len(lists) < len(numeric):
             cause = f"{cells[lists[0]]!r} may be several labels, and an item has one; write decimals with a point"
             raise found.table.fault(found.rows[lists[0]], cause)
-        return _numbers(found, column, numbered, "number")
+        floats = any(re.search(r"[.,](?![0-9]{3}$)|[.,]000$|[eE]", cell) for cell in numbers)
+        heading = "".join(found.names[column : column + 1])
+        called_classes = not heading or re.search("label|class|category", heading) is not None
+        return RawLabels(_numbers(found, column, numeric, "number"), floats, called_classes)
+    several = set(filter(_NUMBER_LIST.fullmatch, words))
+    for item, cell in cells.items() if several and not listed and kind != "class" else ():
+        if cell in several:
+            cause = "is several labels, and an item has one; label_type=class makes each combination a class"
+            raise found.table.fault(found.rows[item], f"{cell!r} {cause}")
     # One slip would otherwise turn every number into a name with another id.
-    slips = words if 2 * len(numbered) > len(cells) and not listed else set(filter(SHEET_ERROR.match, words))
+    slips = words - several if 2 * len(numeric) > len(cells) and not listed else set(filter(SHEET_ERROR.match, words))
     for item, cell in cells.items() if slips else ():
         if cell in slips:
             raise found.table.fault(
                 found.rows[item], f"{cell!r} is unlike the other labels; mend it, or list them as names in `classes`"
             )
-    return cells
+    return RawLabels(cells)
 
 
 def _numbers(found: ItemTable, column: int, items: Iterable[str], what: str) -> dict[str, float]:
@@ -194,40 +195,3 @@ def _folds(found: ItemTable, column: int) -> dict[str, int]:
                 found.rows[item], f"a fold is a number from 0 on, or -1 to always train, not {cell!r}"
             )
     return folds
-
-
-def _numbered(origin: Path | str, raw: Raw, chosen: ChosenClasses, known: Sequence[str]) -> ItemLabels:
-    distinct: set[str | float] = set(raw.values())
-    numbers = [value for value in distinct if isinstance(value, float)]
-    if not all(number.is_integer() for number in numbers):
-        return ItemLabels({item: float(value) for item, value in raw.items()})
-    selecting = not chosen.by_id and any(name.lstrip("-").isdecimal() for name in chosen.names)
-    if numbers and not selecting:
-        values = {item: float(value) for item, value in raw.items()}
-        if min(numbers) < 0 or max(numbers) >= limits.CLASSES:
-            note = (
-                f"labels outside 0 to {limits.CLASSES - 1:,} are taken as numbers; `classes` can list them as classes"
-            )
-            return ItemLabels(values, notes=(note,))
-        count = max(int(max(numbers)) + 1, len(known) if known[:1] == ("0",) else 0)
-        return ItemLabels(values, (*chosen.names, *map(str, range(len(chosen.names), count))))
-
-    names = {value: value if isinstance(value, str) else str(int(value)) for value in distinct}
-    found = sorted(names.values(), key=natural_order)
-    check_chosen(origin, () if chosen.by_id else chosen.names, found)
-    if len(found) > limits.CLASSES:
-        raise SourceError(f"{origin}: it has {len(found):,} classes, over the limit; check `label_column`")
-    first = chosen.names or (known if set(known) & set(found) or known[:1] != ("0",) else ())
-    if chosen.by_id:  # Classes that the file lacks follow its own, in the order that they had.
-        first = [*first, *(name for name in known if name in distinct)]
-    classes = tuple(dict.fromkeys([*first, *(found if chosen.by_id or not chosen.names else ())]))
-    ids = {name: float(number) for number, name in enumerate(classes)}
-    unwanted = frozenset(item for item, value in raw.items() if names[value] not in ids)
-    scattered = len(found) > max(_MANY_CLASSES, len(raw) / 2)
-    notes = {
-        f"{counted(len(unwanted), 'item')} of other classes left out": unwanted,
-        f"{len(found):,} classes share {len(raw):,} items; check `label_column`: {some(found)}": scattered,
-    }
-    values = {item: ids[names[value]] for item, value in raw.items() if item not in unwanted}
-    own_notes = [note for note, cause in notes.items() if cause]
-    return ItemLabels(values, classes, unwanted, notes=(*own_notes, *lookalikes(found)))

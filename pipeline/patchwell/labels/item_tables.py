@@ -1,5 +1,6 @@
 """Tables with a row for each item."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -8,10 +9,12 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from patchwell.errors import SourceError
-from patchwell.labels.names import ZERO_PADDED, ItemNames
+from patchwell.labels.id_columns import FILE_COLUMN, undisputed
+from patchwell.labels.names import ZERO_PADDED, ItemNames, without_decimals
 from patchwell.labels.numbers import is_number
 from patchwell.labels.tables import Row, Table, checked, column_key, is_workbook, read_column, read_table
 from patchwell.sources.formats import format_suffix
+from patchwell.text import read_text
 from patchwell.wording import some, suggestion
 
 # Column names are compared in lower case, without spaces or punctuation.
@@ -76,14 +79,24 @@ def read_item_table(
         return not re.search("[,;|]", name) and column_key(name) in {*LABEL_COLUMNS, *given}
 
     names = ItemNames(ids)
-    lone = read_column(path, is_label_name) if stacked and not id_column else None
+    is_json = path.suffix.lower() == ".json"
+    lone = read_column(path, is_label_name) if stacked and not (id_column or is_json) else None
     if lone and len(lone.rows) == len(ids):
         return _by_position(ItemTable(lone, None, {}), list(ids), None)
-    table = read_table(path, is_header, True, lambda rows, separator: _above_items(rows, separator, names))
-    column = None if id_column == "" else _naming_column(table, names)
+    if is_json:
+        table = _from_json(path)
+    else:
+        table = read_table(path, is_header, True, lambda rows, separator: _above_items(rows, separator, names))
+
+    def naming_column() -> int | None:
+        if id_column and table.header:
+            return ItemTable(table, None, {}).chosen("id_column", id_column)
+        return None if id_column == "" else _naming_column(table, names, column_key(label_column or ""))
+
+    column = naming_column()
     if not (stacked or any(ZERO_PADDED.fullmatch(row.cell(column or 0)) for row in table.rows)):
         names.allow_lost_zeros()
-        column = _naming_column(table, names) if column is None and id_column != "" else column
+        column = naming_column()
     if table.header is None:
         table = _with_header(table, column, names, len(ids), given)
     found = ItemTable(table, column, {})
@@ -104,6 +117,18 @@ def read_item_table(
             f"check `id_column`{', and that the table is on the first sheet' if is_workbook(path) else ''}"
         )
     return found
+
+
+def _from_json(path: Path) -> Table:
+    try:
+        # As pairs, so that a name given twice is noticed.
+        pairs = json.loads(read_text(path), object_pairs_hook=tuple)
+    except (RecursionError, ValueError) as error:
+        raise SourceError(f"{path}: it is not JSON ({error})") from None
+    if not isinstance(pairs, tuple) or any(isinstance(label, tuple | list) for _, label in pairs):
+        raise SourceError(f'{path}: expected a label for each name, as in {{"a.png": "cat"}}; or save it as CSV')
+    cells = ([name, "" if label is None else str(label).strip()] for name, label in pairs)
+    return Table(path, "\t", ["id", "label"], [Row(line, row) for line, row in enumerate(cells, 1)])
 
 
 def _is_usual_column(name: str) -> bool:
@@ -142,11 +167,12 @@ def _matched(table: Table, column: int, names: ItemNames, unmatched: list[str]) 
         yield from ((item, row) for item in items)
 
 
-def _naming_column(table: Table, names: ItemNames) -> int | None:
+def _naming_column(table: Table, names: ItemNames, label: str) -> int | None:
     """The column whose cells name the most items, singly if possible."""
     keys = list(map(column_key, table.header or ()))
     width = max((len(row.cells) for row in table.rows[:_SAMPLED_CELLS]), default=0)
-    by_name = [column for column, key in enumerate(keys) if _ID_COLUMN.fullmatch(key)]
+    by_name = [column for column, key in enumerate(keys) if _ID_COLUMN.fullmatch(key) or FILE_COLUMN.fullmatch(key)]
+    others = ("", label, *LABEL_COLUMNS, *FOLD_COLUMNS)
 
     def reach(column: int, rows: Sequence[Row]) -> tuple[bool, int, bool, int]:
         cells = {row.cell(column) for row in rows} - {""}
@@ -158,10 +184,9 @@ def _naming_column(table: Table, names: ItemNames) -> int | None:
         return any(map(format_suffix, matching)), len(matching), column in by_name, -column
 
     for rows in (table.rows[:_SAMPLED_CELLS], table.rows):
-        reaches = {column: reach(column, rows) for column in range(width) if column >= len(keys) or keys[column]}
-        best = max(reaches, key=reaches.__getitem__, default=None)
-        if best is not None and reaches[best][1]:
-            return best
+        reaches = {column: reach(column, rows) for column in range(width) if not keys or keys[column] not in others}
+        if fitting := sorted((at for at in reaches if reaches[at][1]), key=reaches.__getitem__, reverse=True):
+            return undisputed(table, rows, fitting, by_name, names.matches)
     return None
 
 
@@ -197,7 +222,7 @@ def _first_label(table: Table, items: int, known: set[str]) -> int:
 
 
 def _counts_rows(table: Table, column: int) -> bool:
-    return all(row.cell(column).isdecimal() for row in table.rows)
+    return all(without_decimals(row.cell(column)).isdecimal() for row in table.rows)
 
 
 def _by_position(found: ItemTable, ids: list[str], column: int | None) -> ItemTable:
@@ -209,7 +234,7 @@ def _by_position(found: ItemTable, ids: list[str], column: int | None) -> ItemTa
                 f"{len(ids):,} items in order; check `id_column`"
             )
         return ItemTable(table, column, dict(zip(ids, table.rows, strict=True)))
-    numbers = [int(row.cell(column)) for row in table.rows]
+    numbers = [int(without_decimals(row.cell(column))) for row in table.rows]
     first = 1 if 0 not in numbers and len(ids) in numbers else 0
     for number, row in zip(numbers, table.rows, strict=True):
         if not 0 <= number - first < len(ids) or found.rows.setdefault(ids[number - first], row) is not row:

@@ -5,12 +5,12 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
 
+from patchwell.labels.reconstructions import undecorated
 from patchwell.lazy import lazy_property
 from patchwell.sources.formats import without_suffix
 
-# What RELION, Warp and IMOD add to the name of a tilt series when they reconstruct it.
-_DECORATION = re.compile(r"^rec_|\.tomostar$|(\.mrc)?_[0-9.]+apx$|(_full)?_rec$|_bin[0-9]+$")
 ZERO_PADDED = re.compile(r"0[0-9]+")
+_WHOLE_FLOAT = re.compile(r"([0-9]+)[.,]0")
 
 
 def folded(name: str) -> str:
@@ -22,8 +22,19 @@ def _steps(name: str) -> list[str]:
     return [step for step in folded(name).split("/") if step not in ("", ".")] or [""]
 
 
-def _undecorated(step: str) -> str:
-    return _DECORATION.sub("", _DECORATION.sub("", step))
+def mentions(text: str, name: str) -> bool:
+    """Whether `name` stands in the text as a whole, and not as TS_1 does in TS_10."""
+    text, name = folded(text), folded(name)
+    at = text.find(name)
+    while at >= 0 and (text[at - 1 : at].isalnum() or text[at + len(name) : at + len(name) + 1].isalnum()):
+        at = text.find(name, at + 1)
+    return at >= 0
+
+
+def without_decimals(name: str) -> str:
+    """pandas saves a column of whole numbers as 1.0 once it has a gap."""
+    whole = _WHOLE_FLOAT.fullmatch(name)
+    return whole[1] if whole else name
 
 
 class ItemNames:
@@ -38,9 +49,11 @@ class ItemNames:
 
     def matches(self, name: str) -> list[str]:
         """The ids that fit best: none, one, or several if the name is ambiguous."""
-        found = self.by_ending(name) or self.in_folder(name) or self._by_series(name)
+        found = self.by_ending(name) or self.in_folder(name) or self.by_series(name)
         if not found and self._lost_zeros and len(padded := self._padded.get(name, ())) == 1:
             return self.matches(*padded)
+        if not found and (whole := without_decimals(name)) != name:
+            return self.matches(whole)
         return found
 
     def by_ending(self, name: str) -> list[str]:
@@ -50,6 +63,8 @@ class ItemNames:
             if exact in self._ids:
                 return [exact]
         steps = _steps(bare)
+        if steps[-1] not in self._by_last_step and (whole := without_decimals(name)) != name:
+            return self.by_ending(whole)
         return [
             item
             for item in self._by_last_step.get(steps[-1], "").split("\0")[1:]
@@ -62,8 +77,11 @@ class ItemNames:
         path = f"/{'/'.join(steps)}/"
         return [item for item in self._by_folder.get(steps[-1], []) if len(steps) == 1 or path in f"/{folded(item)}"]
 
-    def _by_series(self, name: str) -> list[str]:
-        return self._by_undecorated.get(_undecorated(_steps(without_suffix(name))[-1]), "").split("\0")[1:]
+    def by_series(self, name: str, decorated: bool = False) -> list[str]:
+        """The ids that end like the name, but for what reconstruction adds. `decorated` asks that they add some."""
+        series = undecorated(_steps(without_suffix(name))[-1])
+        found = self._by_undecorated.get(series, "").split("\0")[1:]
+        return [item for item in found if not decorated or _steps(item)[-1] != series]
 
     @lazy_property
     def _padded(self) -> dict[str, list[str]]:
@@ -85,7 +103,7 @@ class ItemNames:
     def _by_undecorated(self) -> dict[str, str]:
         changed: dict[str, str] = {}
         for step, items in self._by_last_step.items():
-            if (bare := _undecorated(step)) != step:
+            if (bare := undecorated(step)) != step:
                 changed[bare] = changed.get(bare, self._by_last_step.get(bare, "")) + items
         return self._by_last_step | changed if changed else self._by_last_step
 

@@ -13,7 +13,8 @@ from patchwell.geometry import Geometry
 from patchwell.labels.point_list import FRACTION
 from patchwell.points import inside
 from patchwell.sources.opening import Fault
-from patchwell.units import VOXEL, Spacing, convert
+from patchwell.sources.source import Source
+from patchwell.units import SCANNER, VOXEL, Spacing, convert
 from patchwell.wording import counted, dimensions
 
 # Real pick lists have a few strays beyond the edge. More than both of these means a mistake.
@@ -36,6 +37,64 @@ class Picks:
     # As in `PointList`.
     shifts: NDArray[np.float64] | None = None
     centred: bool = False
+    # None for an item that is kept as stored.
+    source: Source | None = None
+
+    @property
+    def are_physical(self) -> bool:
+        """They are lengths from the item's corner or middle."""
+        return self.unit not in (VOXEL, FRACTION, *SCANNER) or self.picked_at is not None
+
+    @property
+    def spacing(self) -> Spacing | None:
+        """The item's, if its unit is known."""
+        spacing = self.geometry.spacing
+        unit = spacing and (spacing.unit or (self.source.traits.usual_unit if self.source else None))
+        return Spacing(spacing.sizes, unit) if spacing and unit else None
+
+    @property
+    def affine(self) -> NDArray[np.float64] | None:
+        """From the item's x, y, z indices to millimetres right, anterior and superior."""
+        if not self.source or not self.source.traits.affine:
+            return None
+        affine, spacing = np.array(self.source.traits.affine), self.spacing
+        # With `axes`, the item's axes may not be the ones that the affine counts.
+        if [axis for axis in self.source.axes if axis in tuple("zyx")] != list("zyx") or not np.linalg.det(affine):
+            return None
+        # NIfTI's affine is in the unit of its voxel sizes.
+        if spacing and spacing.unit and np.allclose(np.linalg.norm(affine[:3, :3], axis=0)[::-1], spacing.sizes, 0.01):
+            affine[:3] *= convert(1.0, spacing.unit, "mm")
+        return affine
+
+    @property
+    def ignore_the_affine(self) -> bool:
+        """They might have been meant as positions in the scanner, which would put them elsewhere."""
+        if not len(self.coords) or self.picked_at or self.centred or not self.are_physical:
+            return False
+        affine = self.affine
+        return affine is not None and not np.allclose(affine, np.diag(abs(affine.diagonal())))
+
+    @property
+    def count_own_voxels(self) -> bool:
+        return self.unit == VOXEL and not self.picked_at and len(self.coords) > 0
+
+    @property
+    def need_header(self) -> bool:
+        """To place them takes more than the stored geometry."""
+        spacing = self.geometry.spacing
+        return self.unit in SCANNER or (self.are_physical and spacing is not None and spacing.unit is None)
+
+    @property
+    def can_be_placed(self) -> bool:
+        try:
+            self.in_voxels()
+        except SourceError:
+            return False
+        return True
+
+    def suit(self, other: Geometry) -> bool:
+        """Whether they mean the same in another reconstruction of their tomogram."""
+        return not self.count_own_voxels or other.shape == self.geometry.shape
 
     def in_voxels(self) -> NDArray[np.float64]:
         ndim, shape, coords = self.geometry.ndim, np.array(self.geometry.shape), self.coords
@@ -47,14 +106,25 @@ class Picks:
             raise SourceError(f"{self.path}: its points have {coords.shape[1]} axes, but {self.item} is {ndim}D")
         if self.unit == FRACTION:
             coords = coords * shape
-        elif self.unit != VOXEL or self.picked_at:
+        elif self.unit in SCANNER:
+            coords = self._from_scanner(coords)
+        elif self.are_physical:
             coords = self._over_spacing(coords, self.picked_at or Spacing((1.0,), self.unit))
         if self.shifts is not None:
             coords = coords + self._over_spacing(self.shifts[:, -ndim:], Spacing((1.0,), "angstrom"))
         return np.asarray(coords + shape / 2 if self.centred else coords)
 
+    def _from_scanner(self, coords: NDArray[np.float64]) -> NDArray[np.float64]:
+        if (affine := self.affine) is None:
+            raise SourceError(
+                f"{self.path}: point_units={self.unit} needs a volume that says how it lies in the scanner, as NIfTI "
+                f"and DICOM do, but {self.item} has no affine"
+            )
+        from_origin = coords[:, ::-1] * SCANNER[self.unit] - affine[:3, 3]
+        return np.asarray(np.linalg.solve(affine[:3, :3], from_origin.T).T[:, ::-1], np.float64)
+
     def _over_spacing(self, lengths: NDArray[np.float64], step: Spacing) -> NDArray[np.float64]:
-        ndim, spacing = self.geometry.ndim, self.geometry.spacing
+        ndim, spacing = self.geometry.ndim, self.spacing
         if len(step.sizes) not in (1, ndim):
             raise SourceError(f"{self.path}: `point_spacing` has {len(step.sizes)} lengths, but {self.item} is {ndim}D")
         if spacing is None or spacing.unit is None or step.unit is None:
@@ -107,8 +177,8 @@ def _fits(picks: Picks, outside_now: int) -> bool:
 
 
 def _other_readings(picks: Picks) -> Iterator[tuple[str, Picks]]:
-    spacing = picks.geometry.spacing
-    for unit in (VOXEL, *(("angstrom", "nm", "um", "mm") if spacing and spacing.unit else ())):
+    in_scanner = () if picks.affine is None else SCANNER
+    for unit in (VOXEL, *in_scanner, *(("angstrom", "nm", "um", "mm") if picks.spacing else ())):
         yield f"point_units={unit}", replace(picks, unit=unit, picked_at=None)
     if picks.coords.shape[1] != picks.geometry.ndim:
         return

@@ -17,6 +17,7 @@ from patchwell.labels.point_files import read_picks
 from patchwell.options import EVERY_CLASS, Options
 from patchwell.points import Points
 from patchwell.sources.opening import Fault
+from patchwell.sources.source import Source
 from patchwell.units import Length
 from patchwell.wording import counted, natural_order, some, suggestion
 
@@ -41,12 +42,14 @@ class ItemPoints:
         return {item: Points(one.coords[kept[item]], new[one.classes[kept[item]]]) for item, one in self.points.items()}
 
 
-def match_points(items: Mapping[str, Geometry], options: Options, chosen: ChosenClasses) -> ItemPoints:
+def match_points(
+    items: Mapping[str, Geometry], sources: Mapping[str, Source], options: Options, chosen: ChosenClasses
+) -> ItemPoints:
     """Read `options.points` into the items' own voxels. The classes are those to keep, in order."""
     if options.points is None:
         return ItemPoints()
     root = Path(options.points)
-    lists = read_picks(root, items, options)
+    lists = read_picks(root, items, sources, options)
     outside, misplaced = check_placement(lists.every)
     faults = (*lists.faults, *misplaced)
     found = sorted(lists.classes, key=natural_order)

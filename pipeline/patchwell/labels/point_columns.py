@@ -1,14 +1,15 @@
 """Which column of a table of points holds what."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from patchwell.errors import SourceError
+from patchwell.labels.id_columns import Matches, undisputed
 from patchwell.labels.numbers import is_number
 from patchwell.labels.tables import Row, Table, column_key, column_words
 from patchwell.options import Options
-from patchwell.units import unit_named
+from patchwell.units import SCANNER, unit_named
 from patchwell.wording import some, suggestion
 
 # Column names are compared in lower case, without spaces or punctuation.
@@ -36,7 +37,7 @@ def is_point_header(cells: list[str]) -> bool:
     return {"x", "y"} <= {axis for axis, _ in _coordinates(cells).values()}
 
 
-def columns_by_name(table: Table, header: list[str], options: Options, is_item: Callable[[str], bool]) -> Columns:
+def columns_by_name(table: Table, header: list[str], options: Options, matches: Matches) -> Columns:
     found = dict(sorted(_coordinates(header).items()))
     names = list(map(column_key, header))
     letters, notes = "".join(axis for axis, _ in found.values()), []
@@ -45,7 +46,7 @@ def columns_by_name(table: Table, header: list[str], options: Options, is_item: 
         listed = ", ".join(header[column] for column in found)
         raise SourceError(f"{table.path}: keep one column an axis, all in one unit; it has {listed}")
     unit = units.pop() or _unit_column(table, names)
-    if unit and options.point_units not in (None, unit):
+    if unit and options.point_units not in (None, unit, *(SCANNER if unit == "mm" else ())):
         notes.append(f"point_units={options.point_units} overrides the table's own unit, {unit}")
     if options.point_axes:
         given = "".join(axis for axis in options.point_axes if axis in "zyx")
@@ -60,7 +61,7 @@ def columns_by_name(table: Table, header: list[str], options: Options, is_item: 
     else:
         label = _chosen(table, names, "label_column", options.label_column)
     if options.id_column is None:
-        item = _item_column(table, {at: name for at, name in enumerate(names) if at not in (*found, label)}, is_item)
+        item = _item_column(table, {at: name for at, name in enumerate(names) if at not in (*found, label)}, matches)
     else:
         item = _chosen(table, names, "id_column", options.id_column)
     words = column_words(header[next(iter(found))])
@@ -74,20 +75,23 @@ def columns_by_position(table: Table, options: Options) -> tuple[list[Row], Colu
         raise SourceError(f"{table.path}: it has no header with x and y, so its columns have no names")
     first = next((at for at, row in enumerate(table.rows) if _is_data(row)), len(table.rows))
     titles, rows = table.rows[:first], table.rows[first:]
+    index = ""
     if rows and _is_column_count(rows[0]):
-        rows = rows[1:]
+        # pandas leaves the heading of its index blank.
+        index, rows = "" if rows[0].cells[0] else "_", rows[1:]
     if not rows:
         if titles:
             raise SourceError(f"{table.path}: it has neither a header with x and y nor rows of numbers")
         return [], Columns({"x": 0, "y": 1, "z": 2})
 
-    width = len(rows[0].cells)
+    width = len(rows[0].cells) - len(index)
     if not options.point_axes and (width > 3 or (titles and len(titles[-1].cells) == width)):
         raise SourceError(
             f"{table.path}: it doesn't say which of its {width} columns are x, y and z; "
             "pass `point_axes` with a letter a column, such as zyx or cxyz_ (c is the class, _ skips)"
         )
     letters = options.point_axes or "xyz"[: max(width, 2)]
+    letters = index + letters if len(letters) == width else letters
     for row in rows:
         if len(row.cells) != len(letters):
             raise table.fault(row, f"expected {len(letters)} cells ({letters}), found {len(row.cells)}")
@@ -132,14 +136,16 @@ def _unit_column(table: Table, names: list[str]) -> str | None:
     return units.pop()
 
 
-def _item_column(table: Table, names: dict[int, str], is_item: Callable[[str], bool]) -> int | None:
+def _item_column(table: Table, names: dict[int, str], matches: Matches) -> int | None:
     """One whose values name items, or else one whose name says that they should."""
     by_name = [column for column, name in names.items() if _ITEM_COLUMN.fullmatch(name)]
-    for column in dict.fromkeys([*by_name, *names]):
+
+    def fits(column: int) -> bool:
         cells = {row.cell(column) for row in table.rows}
-        if any(is_item(cell) and (column in by_name or not is_number(cell)) for cell in cells):
-            return column
-    return next(iter(by_name), None)
+        return any((column in by_name or not is_number(cell)) and matches(cell) for cell in cells)
+
+    fitting = list(filter(fits, dict.fromkeys([*by_name, *names])))
+    return undisputed(table, table.rows, fitting, by_name, matches) if fitting else next(iter(by_name), None)
 
 
 def _chosen(table: Table, names: list[str], option: str, given: str) -> int | None:

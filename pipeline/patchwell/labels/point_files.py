@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import compress, islice
+from itertools import compress, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +12,17 @@ import numpy as np
 from patchwell.errors import OptionError, SourceError
 from patchwell.geometry import Geometry
 from patchwell.labels.imod import read_imod
-from patchwell.labels.names import ItemNames
+from patchwell.labels.names import ItemNames, folded, mentions
 from patchwell.labels.placing import Picks
 from patchwell.labels.point_json import read_copick, read_ndjson
 from patchwell.labels.point_list import NoPointsError, PointList
 from patchwell.labels.point_tables import read_point_table
+from patchwell.labels.reconstructions import binned_differently, tomogram_of, undecorated
 from patchwell.labels.relion import read_relion
 from patchwell.options import Options
 from patchwell.sources.find import list_files
 from patchwell.sources.opening import Fault
+from patchwell.sources.source import Source
 from patchwell.units import VOXEL, Spacing
 from patchwell.wording import dimensions, grouped_notes, some
 
@@ -29,6 +31,10 @@ _SUFFIXES = (".csv", ".tsv", ".txt", ".coords", ".xyz", ".xlsx", *_READERS)
 _UNNAMED_CLASS = "particle"
 _PICKS_ENDING = re.compile(
     r"(?i)[-_. ](points|picks|particles|positions|coords|coordinates|centers|centres|autopick|manualpick)$"
+)
+_NOT_IN_SCANNER = (
+    "its points were counted from its first voxel, but its affine has an origin or a turn; "
+    "for positions in the scanner, pass point_units=ras (NIfTI's) or lps (DICOM's and ITK's)"
 )
 _PROSE = re.compile(r"(?i)readme|licen[cs]e|notes")
 
@@ -42,14 +48,14 @@ class PickLists:
     notes: list[str] = field(default_factory=list)
 
 
-def read_picks(root: Path, items: Mapping[str, Geometry], options: Options) -> PickLists:
+def read_picks(root: Path, items: Mapping[str, Geometry], sources: Mapping[str, Source], options: Options) -> PickLists:
     """Every list of picks that belongs to an item. A fault is under its item's id if it has just one, else under ''."""
     base, files = _files(root)
-    matcher = _Matcher(root, items, options)
+    matcher = _Matcher(root, items, sources, options)
     found = matcher.found
     for file in files:
         matcher.read(base / file, Path(file))
-    if not found.every and not found.faults:
+    if not (found.every or found.faults or matcher.matched):
         cause = (
             f"no picks match an item. They are for {some(matcher.unmatched)}, and the items are "
             f"{some(list(islice(items, 5)))}. Name each file after its item, or pass `id_column` ('' if there is none)"
@@ -64,10 +70,31 @@ def read_picks(root: Path, items: Mapping[str, Geometry], options: Options) -> P
                     "or tell them apart by a class column or a folder for each class"
                 )
                 found.faults.append(Fault(picks.item, message))
+    shared = list(_for_other_reconstructions(found.every, items, sources))
+    found.every += shared
+    lent = dict.fromkeys(picks.item for picks in shared)
+    off_origin = dict.fromkeys(picks.item for picks in found.every if picks.ignore_the_affine)
+    matcher.notes += [(item, ["it was given the picks of another reconstruction of its tomogram"]) for item in lent]
+    matcher.notes += [(item, [_NOT_IN_SCANNER]) for item in off_origin]
     found.notes += grouped_notes(matcher.notes)
     if matcher.unmatched:
         found.notes.append(f"picks that match no item were left out: {some(list(dict.fromkeys(matcher.unmatched)))}")
     return found
+
+
+def _for_other_reconstructions(
+    every: list[Picks], items: Mapping[str, Geometry], sources: Mapping[str, Source]
+) -> Iterator[Picks]:
+    """Where just one reconstruction of a tomogram has picks, the others get them too if their unit allows."""
+    lists: dict[str, list[Picks]] = defaultdict(list)
+    for picks in every:
+        lists[tomogram_of(picks.item)].append(picks)
+    for item, geometry in items.items():
+        own = lists.get(tomogram_of(item), [])
+        if len({picks.item for picks in own}) == 1 and own[0].item != item:
+            copies = [replace(picks, item=item, geometry=geometry, source=sources.get(item)) for picks in own]
+            if all(picks.suit(geometry) for picks in own) and all(picks.can_be_placed for picks in copies):
+                yield from copies
 
 
 def _files(root: Path) -> tuple[Path, list[str]]:
@@ -81,8 +108,11 @@ def _files(root: Path) -> tuple[Path, list[str]]:
 
 
 class _Matcher:
-    def __init__(self, root: Path, items: Mapping[str, Geometry], options: Options) -> None:
-        self.root, self.items, self.options = root, items, options
+    def __init__(
+        self, root: Path, items: Mapping[str, Geometry], sources: Mapping[str, Source], options: Options
+    ) -> None:
+        self.root, self.items, self.sources, self.options = root, items, sources, options
+        self.matched = False
         self.names = ItemNames(items)
         self.found = PickLists()
         self.unmatched: list[str] = []
@@ -91,7 +121,7 @@ class _Matcher:
     def read(self, file: Path, relative: Path) -> None:
         try:
             if (table := self._list_in(file)) is not None:
-                self.found.every += list(self._by_item(table, relative, *self._owner(file, relative)))
+                self.found.every += list(self._by_item(table, relative, *self._owners(file, relative)))
         except SourceError as error:
             owners = self.names.by_ending(relative.stem) or self._named_folder(relative)
             self.found.faults.append(Fault(owners[0] if len(owners) == 1 else "", str(error)))
@@ -101,7 +131,7 @@ class _Matcher:
         if file.suffix.lower() == ".xml":  # Its lines would pass for a table.
             raise SourceError(f"{file}: points are not read from XML; export it as CSV")
         if reader is None:
-            return read_point_table(file, self.options, lambda name: bool(self.names.matches(name)))
+            return read_point_table(file, self.options, self.names.matches)
         try:
             return _overridden(reader(file, self.options), self.options)
         except NoPointsError as error:
@@ -109,66 +139,92 @@ class _Matcher:
                 raise SourceError(f"{file}: {error}") from None
             return None
 
-    def _by_item(self, table: PointList, relative: Path, owner: str | None, class_name: str | None) -> Iterator[Picks]:
+    def _by_item(self, table: PointList, relative: Path, owners: list[str], class_name: str | None) -> Iterator[Picks]:
         notes = list(table.notes)
         self.notes.append((relative.as_posix(), notes))
         if table.items:
             if not (table.classes or class_name or table.path == self.root):
                 notes.append(f"nothing names a class, so all its points are {_UNNAMED_CLASS!r}")
-            for item, rows in self._rows_by_item(table, table.items, owner).items():
-                yield self._picks(table, item, rows, class_name)
+            for items, rows in self._rows_by_items(table, table.items, owners):
+                yield from self._for_each(table, items, rows, class_name)
             return
         # A file given by name is meant for the only item. One found in a folder may be for another.
-        if owner is None and table.path == self.root and len(self.items) == 1:
-            (owner,) = self.items
-        if owner is None:
+        if not owners and table.path == self.root and len(self.items) == 1:
+            owners = list(self.items)
+        if not owners:
             self.unmatched.append(relative.as_posix())
             return
-        if table.picked_in not in (None, self.items[owner].extent) and not self.options.point_spacing:
+        if table.picked_in not in (None, self.items[owners[0]].extent) and not self.options.point_spacing:
             notes.append(
                 f"it was picked in a volume of {dimensions(table.picked_in or ())}, which its item is not; "
                 "if the binning differs, pass `point_spacing`"
             )
-        yield self._picks(table, owner, list(range(len(table.coords))), class_name)
+        yield from self._for_each(table, owners, list(range(len(table.coords))), class_name)
+
+    def _for_each(self, table: PointList, items: list[str], rows: list[int], class_name: str | None) -> Iterator[Picks]:
+        self.matched = True
+        every = [self._picks(table, item, rows, class_name) for item in items]
+        if not all(picks.suit(other.geometry) for picks, other in pairwise(every)):
+            raise SourceError(
+                f"{table.path}: its points are in voxels and are for {some(items)}, which differ in shape; "
+                "pass the pixel size that they were picked at as `point_spacing`, or choose one with `include`"
+            )
+        name = table.items[rows[0]] if table.items else table.path.stem
+        for picks in every:
+            if picks.count_own_voxels and binned_differently(name, picks.item):
+                raise SourceError(
+                    f"{table.path}: its points are in voxels of {name}, and {picks.item} has another binning; "
+                    "pass the pixel size that they were picked at as `point_spacing`"
+                )
+        # What the gone source's header said is needed to place them, so the stored points stand.
+        yield from (picks for picks in every if picks.source or not picks.need_header)
 
     def _named_folder(self, relative: Path) -> list[str]:
         """The items that the nearest folder names as a whole, as in `<run>/Annotations/100/ribosome.ndjson`."""
         folders = (folder.as_posix() for folder in relative.parents[:-1])
-        return next(filter(None, map(self.names.by_ending, folders)), [])
+        found = (self.names.by_ending(folder) or self.names.by_series(folder, decorated=True) for folder in folders)
+        return next(filter(None, found), [])
 
-    def _owner(self, file: Path, relative: Path) -> tuple[str | None, str | None]:
-        """The item and class that a path names: `<item>`, `<class>/<item>`, `<item>/<class>` or `<class>/<any>`."""
+    def _owners(self, file: Path, relative: Path) -> tuple[list[str], str | None]:
+        """The items and class that a path names: `<item>`, `<class>/<item>`, `<item>/<class>` or `<class>/<any>`."""
         path = relative.with_suffix("").as_posix()
         for name in (path, _PICKS_ENDING.sub("", path)):
-            if item := self._only(self.names.matches(name), name, file):
-                above = name.split("/")[: -len(item.split("/"))]
-                return item, above[-1] if above and not self.names.matches(above[-1]) else None
+            if items := self._one_tomogram(self.names.matches(name), name, file):
+                named = items[0] if folded(name).endswith(folded(items[0])) else tomogram_of(items[0])
+                above = name.split("/")[: -len(named.split("/"))]
+                return items, above[-1] if above and not self.names.matches(above[-1]) else None
         # Only a whole name will do: a folder that an item merely lies in holds other items' picks too.
-        if item := self._only(self._named_folder(relative), relative.parent.as_posix(), file):
-            return item, relative.stem
-        return None, relative.parent.name or None
+        if items := self._one_tomogram(self._named_folder(relative), relative.parent.as_posix(), file):
+            return items, relative.stem
+        return [], relative.parent.name or None
 
-    def _rows_by_item(self, table: PointList, names: list[str], owner: str | None) -> dict[str, list[int]]:
+    def _rows_by_items(
+        self, table: PointList, names: list[str], owners: list[str]
+    ) -> Iterator[tuple[list[str], list[int]]]:
         rows_by_name = defaultdict(list)
         for row, name in enumerate(names):
             rows_by_name[name].append(row)
-        by_item: dict[str, list[int]] = {}
+        called: dict[str, str] = {}
         for name, rows in rows_by_name.items():
-            item = self._only(self.names.matches(name), name, table.path)
+            items = self._one_tomogram(self.names.matches(name), name, table.path)
             # In a file named after an item, its number or another program's name for it is no contradiction.
-            if item is None and owner and len(rows_by_name) == 1 and (name.isdigit() or _mentions(name, owner)):
-                item = owner
-            if item is None:
+            if not items and owners and len(rows_by_name) == 1:
+                same = name.isdigit() or mentions(name, undecorated(owners[0].rpartition("/")[2]))
+                items = owners if same else []
+            for item in items:
+                if (first := called.setdefault(item, name)) != name:
+                    raise SourceError(
+                        f"{table.path}: both {first!r} and {name!r} would be {item}; use one name an item"
+                    )
+            if items:
+                yield items, rows
+            else:
                 self.unmatched.append(name)
-            elif by_item.setdefault(item, rows) is not rows:
-                first = names[by_item[item][0]]
-                raise SourceError(f"{table.path}: both {first!r} and {name!r} would be {item}; use one name an item")
-        return by_item
 
-    def _only(self, matches: list[str], name: str, file: Path) -> str | None:
-        if len(matches) > 1:
+    def _one_tomogram(self, matches: list[str], name: str, file: Path) -> list[str]:
+        if len(matches) > 1 and len(set(map(tomogram_of, matches))) > 1:
             raise SourceError(f"{file}: {name!r} could be any of {some(matches)}; use the whole id, or `include`")
-        return next(iter(matches), None)
+        return matches
 
     def _picks(self, table: PointList, item: str, rows: list[int], class_name: str | None) -> Picks:
         unit = self.options.point_units or table.unit or VOXEL
@@ -180,8 +236,10 @@ class _Matcher:
         real = (~np.isnan(table.coords[rows, 0])).tolist()
         rows, classes = list(compress(rows, real)), list(compress(classes, real))
         coords, shifts = table.coords[rows], None if table.shifts is None else table.shifts[rows]
-        geometry = self.items[item]
-        return Picks(table.path, item, geometry, coords, classes, table.order, unit, picked_at, shifts, table.centred)
+        geometry, source = self.items[item], self.sources.get(item)
+        return Picks(
+            table.path, item, geometry, coords, classes, table.order, unit, picked_at, shifts, table.centred, source
+        )
 
 
 def _overridden(points: PointList, options: Options) -> PointList:
@@ -199,7 +257,3 @@ def _overridden(points: PointList, options: Options) -> PointList:
         shifts = None if points.shifts is None else points.shifts[:, columns]
         points = replace(points, coords=coords[:, columns], order=given, shifts=shifts)
     return replace(points, notes=tuple(notes))
-
-
-def _mentions(name: str, item: str) -> bool:
-    return re.search(rf"(?i)(?<![a-z0-9]){re.escape(item.rpartition('/')[2])}(?![a-z0-9])", name) is not None

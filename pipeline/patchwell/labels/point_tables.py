@@ -2,25 +2,25 @@
 
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.labels.id_columns import Matches
 from patchwell.labels.point_columns import columns_by_name, columns_by_position, is_point_header
 from patchwell.labels.point_list import PointList
 from patchwell.labels.tables import Row, Table, read_table
 from patchwell.options import Options
 
 
-def read_point_table(path: Path, options: Options, is_item: Callable[[str], bool]) -> PointList:
-    """`is_item` says whether a text names an item, which helps to find the item column."""
+def read_point_table(path: Path, options: Options, matches: Matches) -> PointList:
+    """`matches` gives the items that a text names, which helps to find the item column."""
     table = read_table(path, is_point_header, comment_may_be_header=not options.point_axes)
     if table.header is None:
         rows, columns = columns_by_position(table, options)
     else:
-        rows, columns = table.rows, columns_by_name(table, table.header, options, is_item)
+        rows, columns = table.rows, columns_by_name(table, table.header, options, matches)
     coords = _numbers(table, rows, [columns.axes[axis] for axis in "zyx" if axis in columns.axes])
     # A table with a row for every item says so where one has no point.
     if columns.item is not None:
