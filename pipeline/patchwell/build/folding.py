@@ -1,6 +1,7 @@
 """A run's folds: groups are settled while planning, and dealt out once the classes are known."""
 
 import secrets
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -107,7 +108,7 @@ def _natural_groups(
         subject, path = (source.traits.subject, source.array_id) if source else ("", item)
         natural[item] = natural_group(subject or item)
         if "/" in path and subject in ("", path):  # A patient's id says more than a folder.
-            paths[item] = path
+            paths[item] = item if path == item else sys.intern(path)  # The rows of a stack share theirs.
     class_folders = labels.classes if options.labels == FOLDERS else ()
     cases, notes = by_case_folder(paths, natural, labels, len(folding.numbers), class_folders)
     names = natural | cases

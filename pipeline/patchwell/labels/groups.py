@@ -31,7 +31,8 @@ def by_case_folder(
     notes: list[str] = []
     while cases := {item: case for item, path in paths.items() if (case := _case_folder(path, passed))}:
         names = sorted(set(cases.values()))
-        joined = {natural[item]: natural_group(case) for item, case in cases.items()}
+        of_case = {case: natural_group(case) for case in names}
+        joined = {natural[item]: of_case[case] for item, case in cases.items()}
         groups = {item: joined[group] for item, group in natural.items() if group in joined}
         count = len(set({**natural, **groups}.values()))
         if count >= len(set(natural.values())):

@@ -29,4 +29,6 @@ def undecorated(name: str) -> str:
 def tomogram_of(item: str) -> str:
     """`TS_1` for `rec_TS_1_half1`, `deconv/TS_1_10.00Apx` and `TS_1/denoised`."""
     steps = map(undecorated, item.split("/"))
-    return "/".join(step for step in steps if not _VERSION_ALONE.fullmatch(step)) or item
+    bare = "/".join(step for step in steps if not _VERSION_ALONE.fullmatch(step))
+    # Most ids stay as they are, and a copy of each would cost memory.
+    return item if bare in ("", item) else bare
