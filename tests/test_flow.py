@@ -106,14 +106,14 @@ def test_an_api_that_is_down_gets_one_message(raw, tmp_path, silent_api):
 
 
 STALLS_WHILE_CONVERTING = """
-import signal, time, patchwell.build.convert as convert
+import signal, time, patchwell.build.imaging as imaging
 # As in a terminal: a background job, such as CI, inherits an ignored SIGINT.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def stall(*_):
     print("converting", flush=True)
     time.sleep(3)
     return survey_shard(*_)
-survey_shard, convert.survey_shard = convert.survey_shard, stall
+survey_shard, imaging.survey_shard = imaging.survey_shard, stall
 import patchwell_flows.__main__
 """
 

@@ -36,7 +36,8 @@ def test_nifti_keeps_its_affine_and_is_not_reoriented(tmp_path, volume, form, ha
     image.to_filename(tmp_path / "a.nii")
     source = only(tmp_path / "a.nii")
     np.testing.assert_array_equal(whole(source)[0], volume)
-    np.testing.assert_allclose(source.traits.affine, affine, atol=1e-5)
+    in_micrometres = np.diag([1000, 1000, 1000, 1]) @ source.traits.affine
+    np.testing.assert_allclose(in_micrometres, affine, atol=1e-5)
     assert source.geometry.spacing == Spacing((3, 2, 0.5), "um")
 
 

@@ -23,12 +23,13 @@ def one_error(faults: Iterable[Fault], can_skip: bool) -> SourceError:
 
 
 @contextmanager
-def along_with(faults: Sequence[Fault]) -> Iterator[None]:
-    """An error that ends the run may only follow from the bad files so far, so it names them too."""
+def along_with(faults: Sequence[Fault], notes: Sequence[str] = ()) -> Iterator[None]:
+    """An error that ends the run may only follow from the bad files so far or from how others were read."""
     try:
         yield
     except SourceError as error:
-        raise one_error([*faults, Fault("", str(error))], can_skip=False) from error.__cause__
+        message = "\n  Note: ".join([str(error), *notes])
+        raise one_error([*faults, Fault("", message)], can_skip=False) from error.__cause__
 
 
 @contextmanager

@@ -62,6 +62,8 @@ def group_items(items: Items, labels: ItemLabels, options: Options, previous: Ve
         stays &= np.isin(before, folding.numbers) & ~np.isin(groups, groups[fixed != folds.UNASSIGNED])
         moved = np.flatnonzero((items.stored_rows != NEW) & (fixed != folds.UNASSIGNED) & (fixed != before)).tolist()
         notes += [f"the fold column moved {some([items.ids[at] for at in moved])} to other folds"] if moved else []
+        loose = np.flatnonzero((items.stored_rows != NEW) & ~stays & (fixed == folds.UNASSIGNED)).tolist()
+        notes += [f"{some([items.ids[at] for at in loose])}: in a new group, so maybe in another fold"] if loose else []
         fixed = np.where(stays, before, fixed)
     return Grouping(folding, groups, fixed, notes)
 

@@ -79,7 +79,7 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     items = Items.of(sorted([*images, *missing, *unreadable], key=natural_order), inputs.sources, options, previous)
     catalogue = _catalogue(output, items, previous)
     stored, unplaceable = stored_geometries(items, catalogue, previous, set(missing))
-    with along_with(faults):
+    with along_with(faults, inputs.notes):
         native = {item: images[item].native if item in images else stored.get(item) for item in items.ids}
         annotations = read_annotations(native, unplaceable, images, settings, previous)
         faults += annotations.points.faults

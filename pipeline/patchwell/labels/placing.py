@@ -57,13 +57,10 @@ class Picks:
         """From the item's x, y, z indices to millimetres right, anterior and superior."""
         if not self.source or not self.source.traits.affine:
             return None
-        affine, spacing = np.array(self.source.traits.affine), self.spacing
+        affine = np.array(self.source.traits.affine)
         # With `axes`, the item's axes may not be the ones that the affine counts.
         if [axis for axis in self.source.axes if axis in tuple("zyx")] != list("zyx") or not np.linalg.det(affine):
             return None
-        # NIfTI's affine is in the unit of its voxel sizes.
-        if spacing and spacing.unit and np.allclose(np.linalg.norm(affine[:3, :3], axis=0)[::-1], spacing.sizes, 0.01):
-            affine[:3] *= convert(1.0, spacing.unit, "mm")
         return affine
 
     @property

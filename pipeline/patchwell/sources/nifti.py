@@ -11,6 +11,7 @@ from patchwell.sources import streams
 from patchwell.sources.header import BlockArray, Header, Traits, UnreadableError, as_affine
 from patchwell.sources.raw import RawArray
 from patchwell.sources.views import Rescaled
+from patchwell.units import convert
 
 SUFFIXES = streams.with_endings(".nii")
 
@@ -42,8 +43,9 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
         array = Rescaled(raw, slope, intercept, np.dtype(np.float64))
     timed = dict(zip(axes, shape, strict=True)).get("t", 1) > 1
     notes = ("its fourth axis was read as time, each point an item; pass axes=czyx if it holds channels",) * timed
-    affine = as_affine(fields.get_best_affine()) if fields["sform_code"] or fields["qform_code"] else None
     unit = _UNITS.get(int(fields["xyzt_units"]) & 7)
+    to_mm = np.diag([convert(1.0, unit or "mm", "mm")] * 3 + [1.0])
+    affine = as_affine(to_mm @ fields.get_best_affine()) if fields["sform_code"] or fields["qform_code"] else None
     return [Header(array, axes, steps, unit, traits=Traits(affine=affine, usual_unit="mm"), doubts=notes)]
 
 
