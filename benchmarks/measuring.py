@@ -22,12 +22,19 @@ def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in files_in(folder))
 
 
+def evict(source: Path) -> None:
+    """Drop a file, or a folder's files, from the page cache."""
+    os.sync()
+    for path in files_in(source) if source.is_dir() else [source]:
+        with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def warm(folder: Path) -> None:
     """Evict and read back: freshly written files sit in huge pages, which flatters a mapping."""
+    evict(folder)
     for path in files_in(folder):
         with path.open("rb", buffering=0) as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while file.read(1 << 22):
                 pass
 

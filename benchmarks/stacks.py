@@ -1,6 +1,6 @@
 """Many small images: peak memory, the number of files, opening, and how time grows. All data is simulated.
 
-It needs 25 GB of disk, and takes about a quarter of an hour.
+Needs Linux and 25 GB of free disk. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from measuring import Run, files_in, run_patchwell, size_of, verdict
+from measuring import Run, evict, files_in, run_patchwell, size_of, verdict
 
 MANY = 300_000
 MEMORY = 10**9
@@ -48,6 +48,7 @@ def write_files(folder: Path, count: int, side: int) -> None:
 def convert(folder: Path, kind: str, count: int, side: int) -> tuple[Run, Path]:
     source, output = folder / ("stack.npy" if kind == "stack" else "files"), folder / f"{kind}-{count}-{side}.zarr"
     (write_stack if kind == "stack" else write_files)(source, count, side)
+    evict(source)  # Else a small source would come from memory, and a large one from the disk.
     run = run_patchwell("prepare", source, output, *(["--axes", "nyx"] if kind == "stack" else []))
     source.unlink() if kind == "stack" else shutil.rmtree(source)
     print(

@@ -1,4 +1,4 @@
-"""The memory that converting takes, for each thread."""
+"""How many threads a run has, by the memory that each needs and by whether more would help."""
 
 from collections.abc import Iterator, Mapping
 
@@ -11,9 +11,19 @@ from patchwell.build.packing import pack_cost
 from patchwell.sources.opening import Fault
 from patchwell.wording import dimensions
 
+# Smaller items cost more in Python than in compiled code, so further threads only wait for the interpreter.
+_LEAST_VALUES_FOR_THREADS = 2**13
 
-def thread_costs(items: Items, pending: Mapping[str, Flags], budget: Budget, faults: list[Fault]) -> Iterator[int]:
-    """What a thread should have for each kind of item. One that `memory` can't hold at all is added to `faults`."""
+
+def count_threads(items: Items, pending: Mapping[str, Flags], budget: Budget, faults: list[Fault]) -> int:
+    """An item that `memory` can't hold at all is added to `faults`."""
+    threads = budget.threads(list(_costs(items, pending, budget, faults)))
+    are_tiny = all(one.native.values < _LEAST_VALUES_FOR_THREADS for one in items.sources["image"] if one)
+    return 1 if are_tiny and budget.options.workers is None else threads
+
+
+def _costs(items: Items, pending: Mapping[str, Flags], budget: Budget, faults: list[Fault]) -> Iterator[int]:
+    """What a thread should have for each kind of item."""
     known: dict[object, tuple[int, int]] = {}
     available = budget.available
     for role, flags in pending.items():

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.build.budget import Budget
-from patchwell.build.costs import thread_costs
+from patchwell.build.costs import count_threads
 from patchwell.build.faults import along_with, one_error
 from patchwell.build.folding import Grouping, group_items
 from patchwell.build.index_grid import count_patches, index_grid
@@ -96,7 +96,7 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
         budget.admit(channels=channels)
         budget.admit(patches=count_patches(grid, every))
     pending = {role: usable & ~_is_finished(catalogue, role, keys) for role, keys in items.keys.items()}
-    threads = budget.threads(list(thread_costs(items, pending, budget, faults)))
+    threads = count_threads(items, pending, budget, faults)
     usable = _usable(items, faults)
     if not usable.any():
         raise one_error(faults or [Fault("", f"{source}: the options leave none of its items")], can_skip=False)
