@@ -17,6 +17,7 @@ from measuring import Run, evict, files_in, run_patchwell, size_of, verdict
 MANY = 300_000
 MEMORY = 10**9
 MOST_FILES = 2000
+ROUNDS = 2
 # Ten times the items may take this much more than ten times as long.
 SLACK = 1.2
 OPENING = """
@@ -46,14 +47,19 @@ def write_files(folder: Path, count: int, side: int) -> None:
 
 
 def convert(folder: Path, kind: str, count: int, side: int) -> tuple[Run, Path]:
+    """The shortest time and the highest peak of a few rounds: other work on a machine only ever adds time."""
     source, output = folder / ("stack.npy" if kind == "stack" else "files"), folder / f"{kind}-{count}-{side}.zarr"
     (write_stack if kind == "stack" else write_files)(source, count, side)
-    evict(source)  # Else a small source would come from memory, and a large one from the disk.
-    run = run_patchwell("prepare", source, output, *(["--axes", "nyx"] if kind == "stack" else []))
+    runs = []
+    for _ in range(ROUNDS):
+        shutil.rmtree(output, ignore_errors=True)
+        evict(source)  # Else a small source would come from memory, and a large one from the disk.
+        runs.append(run_patchwell("prepare", source, output, *(["--axes", "nyx"] if kind == "stack" else [])))
+    run = Run(min(one.seconds for one in runs), max(one.peak_bytes for one in runs))
     source.unlink() if kind == "stack" else shutil.rmtree(source)
     print(
-        f"{kind}, {count:,} of {side}×{side}: {run.seconds:.1f} s, peak {run.peak_bytes / 1e6:.0f} MB, "
-        f"{size_of(output) / 1e9:.2f} GB in {len(files_in(output))} files",
+        f"{kind}, {count:,} of {side}×{side}: {' and '.join(f'{one.seconds:.1f}' for one in runs)} s, "
+        f"peak {run.peak_bytes / 1e6:.0f} MB, {size_of(output) / 1e9:.2f} GB in {len(files_in(output))} files",
         flush=True,
     )
     return run, output
