@@ -9,7 +9,7 @@ import numpy as np
 
 from patchwell.build.blocks import Blocks
 from patchwell.build.compact import compact, thin_packs
-from patchwell.build.faults import blaming, one_error
+from patchwell.build.faults import blaming, distinct_messages, one_error
 from patchwell.build.imaging import USUAL_PASSES, ImageConversion
 from patchwell.build.index_grid import index_grid
 from patchwell.build.items import Flags, compression_of
@@ -22,7 +22,7 @@ from patchwell.build.plan import Plan
 from patchwell.build.workers import Meter, Progress, Workers, start_workers
 from patchwell.errors import SourceError
 from patchwell.grid import Grid
-from patchwell.labels.mask_values import MaskClasses
+from patchwell.labels.mask_values import NO_CLASSES, MaskClasses
 from patchwell.sources.opening import Fault
 from patchwell.sources.source import Source
 from patchwell.store.images import Image, finish_image
@@ -30,8 +30,6 @@ from patchwell.store.parts import new_part, remove_unfinished_parts
 from patchwell.store.places import Places
 from patchwell.store.ragged import Integers
 from patchwell.wording import counted
-
-_NO_MASKS = MaskClasses((), {}, {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +48,7 @@ class Converted:
 def convert(plan: Plan, progress: Progress | None = None) -> Converted:
     """The caller holds the dataset's lock. If there are faults, the good parts stay for the next run to adopt."""
     if plan.faults and any(flags.any() for flags in plan.pending.values()):
-        first, count = plan.faults[0].message, len({fault.message for fault in plan.faults})
+        first, count = plan.faults[0].message, len(distinct_messages(plan.faults))
         logging.getLogger("patchwell").warning("Converting the rest after %s: %s", counted(count, "bad input"), first)
     try:
         with start_workers(plan.threads, Meter(progress)) as workers:
@@ -82,9 +80,9 @@ class _Conversion:
         fresh = plan.usable & ~self._flags(failed)
         if not fresh.any() or (faults and plan.options.on_error == "fail"):
             raise one_error(faults, can_skip=bool(fresh.any()))
-        classes, places = self.masks.classes if self.masks else _NO_MASKS, self._places(fresh, np.arange(len(fresh)))
+        classes, places = self.masks.classes if self.masks else NO_CLASSES, self._places(fresh, np.arange(len(fresh)))
         items = np.flatnonzero(fresh | still_suitable(plan.items, fresh, places, plan.previous, classes.ids))
-        groups = [group for places in self._places(fresh, items).values() for group in thin_packs(places)]
+        groups = [group for planned in places.values() for group in thin_packs(planned.take(items))]
         plan.catalogue.prefer(self.workers.each_item(partial(compact, plan.output, self.workers.tick), groups))
         count = int((np.logical_or.reduce(list(pending.values())) & fresh).sum())
         places = self._places(fresh, items)

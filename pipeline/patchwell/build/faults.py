@@ -11,8 +11,13 @@ from patchwell.sources.source import Source
 _MOST_SHOWN = 1000
 
 
+def distinct_messages(faults: Iterable[Fault]) -> list[str]:
+    """The rows of a bad stack each have a fault, and share its message."""
+    return list(dict.fromkeys(fault.message for fault in faults))
+
+
 def one_error(faults: Iterable[Fault], can_skip: bool) -> SourceError:
-    messages = list(dict.fromkeys(fault.message for fault in faults))
+    messages = distinct_messages(faults)
     if len(messages) == 1:
         return SourceError(messages[0])
     mend = "`exclude` leaves files out" + (", and on_error=skip publishes the rest" if can_skip else "")

@@ -15,7 +15,7 @@ from patchwell.build.packing import read_rows
 from patchwell.build.plan import Plan
 from patchwell.build.workers import Workers
 from patchwell.errors import SourceError
-from patchwell.labels.mask_values import MaskClasses, Meanings, mask_classes
+from patchwell.labels.mask_values import NO_CLASSES, MaskClasses, Meanings, mask_classes
 from patchwell.sources.header import shared
 from patchwell.sources.source import Source
 from patchwell.store.places import Places
@@ -75,7 +75,7 @@ def _classes(plan: Plan, masks: set[tuple[int, ...]], keeps_masks: bool) -> Mask
         are_alike = not classes.refused and set(previous.mask_ids) <= {0}.union(*masks)
         if are_alike or keeps_masks or previous.options.get("masks") in (None, now.get("masks")):
             return classes
-    return numbered(MaskClasses((), {}, {}))
+    return numbered(NO_CLASSES)
 
 
 def _survey(plan: Plan, workers: Workers, pending: Flags, meanings: dict[int, Meanings]) -> Faults:

@@ -187,8 +187,10 @@ def _is_finished(catalogue: Catalogue, role: str, keys: NDArray[np.int64]) -> Fl
 
 
 def _compression_notes(images: Mapping[str, Source], options: Options) -> list[str]:
+    if options.compression != "source":
+        return []
     others = [item for item, one in images.items() if not isinstance(one.array, Picture)]
-    if options.compression != "source" or not others:
+    if not others:
         return []
     if len(others) == len(images):
         raise OptionError("compression=source is for JPEG and PNG files that are an item each; use compression=zstd")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from patchwell.build.convert import Converted
 from patchwell.build.downcast import REMARKS
+from patchwell.build.faults import distinct_messages
 from patchwell.build.folding import rarest_classes
 from patchwell.build.labelling import Member, final_labels, final_points, renumbered, spatial_classes
 from patchwell.build.plan import Plan
@@ -100,7 +101,7 @@ def _remarks(converted: Converted, members: Sequence[Member]) -> Iterator[str]:
     for role in sorted(set(converted.places) - {"image"}):
         if without := [members[at].id for at in np.flatnonzero(~converted.places[role].found).tolist()]:
             yield f"{some(without)}: kept as stored, and so without a {'mask' if role == 'mask' else 'paired image'}"
-    if messages := list(dict.fromkeys(fault.message for fault in converted.faults)):
+    if messages := distinct_messages(converted.faults):
         kept = [member.id for member in members if member.is_stale]
         stays = f"; the stored {some(kept)} stayed as before" if kept else ""
         yield f"{counted(len(messages), 'bad input')} skipped{stays}"

@@ -8,7 +8,6 @@ import xxhash
 from numpy.typing import NDArray
 
 UNASSIGNED = -2
-ALWAYS_TRAIN = -1
 
 _REGRESSION_STRATA = 10
 

@@ -52,8 +52,8 @@ def read_labels(
         return labels if stacked else replace(labels, notes=(*labels.notes, note))
 
     found = read_item_table(path, ids, stacked, options.id_column, options.label_column)
-    group, fold = found.column(options.group_by or ""), found.column(*FOLD_COLUMNS)
-    subjects = [at for at, name in enumerate(found.names) if _SUBJECT_COLUMN.fullmatch(name)]
+    group, fold = found.table.column(options.group_by or ""), found.table.column(*FOLD_COLUMNS)
+    subjects = [at for at, name in enumerate(found.table.names) if _SUBJECT_COLUMN.fullmatch(name)]
     labels = ItemLabels()
     if columns := _label_columns(found, options.label_column, {group, fold}, subjects):
         listed = bool(chosen.names) and not chosen.by_id
@@ -81,7 +81,7 @@ def _subjects(found: ItemTable, column: int) -> tuple[str, dict[str, str]]:
 def read_spacings(path: Path, ids: Mapping[str, object]) -> dict[str, Spacing]:
     """The isotropic voxel sizes, in ångström, in a table's `Voxel spacing` column."""
     found = read_item_table(path, ids, stacked=False)
-    column = found.column("voxel spacing")
+    column = found.table.column("voxel spacing")
     sizes = {} if column is None else _numbers(found, column, found.cells(column), "voxel size")
     return {item: Spacing((size,) * 3, "angstrom") for item, size in sizes.items() if size > 0}
 
@@ -107,9 +107,9 @@ def _from_array(path: Path, key: str | None, ids: Mapping[str, object]) -> RawLa
 def _label_columns(found: ItemTable, given: str | None, taken: set[int | None], subjects: list[int]) -> list[int]:
     """Several are one-hot. Patients are never guessed to be the label, since class names are stored."""
     if given is not None:
-        names = [given] if found.column(given) is not None else filter(None, given.split(","))
-        return [found.chosen("label_column", name) for name in names]
-    if (column := found.column(*LABEL_COLUMNS)) is not None:
+        names = [given] if found.table.column(given) is not None else filter(None, given.split(","))
+        return [found.table.chosen("label_column", name) for name in names]
+    if (column := found.table.column(*LABEL_COLUMNS)) is not None:
         return [column]
     header = found.table.header or ["column"] * max(len(row.cells) for row in found.rows.values())
     others = [at for at, name in enumerate(header) if name and at not in (*taken, *subjects, found.id_column)]
@@ -159,7 +159,7 @@ def _values(found: ItemTable, column: int, listed: bool, kind: str | None) -> Ra
             cause = f"{cells[lists[0]]!r} may be several labels, and an item has one; write decimals with a point"
             raise found.table.fault(found.rows[lists[0]], cause)
         floats = any(re.search(r"[.,](?![0-9]{3}$)|[.,]000$|[eE]", cell) for cell in numbers)
-        heading = "".join(found.names[column : column + 1])
+        heading = "".join(found.table.names[column : column + 1])
         called_classes = not heading or re.search("label|class|category", heading) is not None
         return RawLabels(_numbers(found, column, numeric, "number"), floats, called_classes)
     several = set(filter(_NUMBER_LIST.fullmatch, words))

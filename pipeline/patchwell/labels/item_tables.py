@@ -15,7 +15,7 @@ from patchwell.labels.numbers import is_number
 from patchwell.labels.tables import Row, Table, checked, column_key, is_workbook, read_column, read_table
 from patchwell.sources.formats import format_suffix
 from patchwell.text import read_text
-from patchwell.wording import some, suggestion
+from patchwell.wording import some
 
 # Column names are compared in lower case, without spaces or punctuation.
 _ID_COLUMN = re.compile(
@@ -38,24 +38,6 @@ class ItemTable:
     unmatched: list[str] = field(default_factory=list)
     # An item's further rows, as with one for each finding.
     repeats: list[tuple[str, Row]] = field(default_factory=list)
-
-    @property
-    def names(self) -> list[str]:
-        return list(map(column_key, self.table.header or ()))
-
-    def column(self, *wanted: str) -> int | None:
-        """The first of these columns that the table has."""
-        found = next((key for key in map(column_key, wanted) if key and key in self.names), None)
-        if found and self.names.count(found) > 1:
-            raise SourceError(f"{self.table.path}: two columns are named {found!r}; keep one")
-        return self.names.index(found) if found else None
-
-    def chosen(self, option: str, name: str) -> int:
-        column = self.column(name)
-        if column is None:
-            hint = suggestion(name, self.table.header or ())
-            raise SourceError(f"{self.table.path}: {option}={name!r} is none of its columns{hint}")
-        return column
 
     def cells(self, column: int) -> dict[str, str]:
         """Each item's cell, if it isn't blank."""
@@ -90,7 +72,7 @@ def read_item_table(
 
     def naming_column() -> int | None:
         if id_column and table.header:
-            return ItemTable(table, None, {}).chosen("id_column", id_column)
+            return table.chosen("id_column", id_column)
         return None if id_column == "" else _naming_column(table, names, column_key(label_column or ""))
 
     column = naming_column()
@@ -101,9 +83,9 @@ def read_item_table(
         table = _with_header(table, column, names, len(ids), given)
     found = ItemTable(table, column, {})
     if id_column:
-        column = found.chosen("id_column", id_column)
+        column = table.chosen("id_column", id_column)
     if stacked and (column is None or _counts_rows(table, column)):
-        counter = column if column is not None or id_column == "" else found.column(*_ROW_COLUMNS)
+        counter = column if column is not None or id_column == "" else table.column(*_ROW_COLUMNS)
         return _by_position(found, list(ids), counter)
     if column is not None:
         found = replace(found, id_column=column)
@@ -169,7 +151,7 @@ def _matched(table: Table, column: int, names: ItemNames, unmatched: list[str]) 
 
 def _naming_column(table: Table, names: ItemNames, label: str) -> int | None:
     """The column whose cells name the most items, singly if possible."""
-    keys = list(map(column_key, table.header or ()))
+    keys = table.names
     width = max((len(row.cells) for row in table.rows[:_SAMPLED_CELLS]), default=0)
     by_name = [column for column, key in enumerate(keys) if _ID_COLUMN.fullmatch(key) or FILE_COLUMN.fullmatch(key)]
     others = ("", label, *LABEL_COLUMNS, *FOLD_COLUMNS)

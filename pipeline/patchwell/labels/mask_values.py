@@ -106,6 +106,9 @@ class MaskClasses:
     notes: tuple[str, ...] = ()
 
 
+NO_CLASSES = MaskClasses((), {}, {})
+
+
 def mask_classes(masks: Collection[tuple[int, ...]], chosen: ChosenClasses, known: MaskClasses) -> MaskClasses:
     """Give ids to the values of all masks. Those in `known` keep theirs, unless `chosen` lists values."""
     split = {mask for mask in masks if _BRIGHT_EDGE in mask}

@@ -1,16 +1,15 @@
 """Which column of a table of points holds what."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from patchwell.errors import SourceError
 from patchwell.labels.id_columns import Matches, undisputed
 from patchwell.labels.numbers import is_number
-from patchwell.labels.tables import Row, Table, column_key, column_words
+from patchwell.labels.tables import Row, Table, column_words
 from patchwell.options import Options
 from patchwell.units import SCANNER, unit_named
-from patchwell.wording import some, suggestion
+from patchwell.wording import some
 
 # Column names are compared in lower case, without spaces or punctuation.
 _ITEM_COLUMN = re.compile(
@@ -39,13 +38,13 @@ def is_point_header(cells: list[str]) -> bool:
 
 def columns_by_name(table: Table, header: list[str], options: Options, matches: Matches) -> Columns:
     found = dict(sorted(_coordinates(header).items()))
-    names = list(map(column_key, header))
+    names = table.names
     letters, notes = "".join(axis for axis, _ in found.values()), []
     units = {unit for _, unit in found.values()}
     if len(set(letters)) < len(letters) or len(units) > 1:
         listed = ", ".join(header[column] for column in found)
         raise SourceError(f"{table.path}: keep one column an axis, all in one unit; it has {listed}")
-    unit = units.pop() or _unit_column(table, names)
+    unit = units.pop() or _unit_column(table)
     if unit and options.point_units not in (None, unit, *(SCANNER if unit == "mm" else ())):
         notes.append(f"point_units={options.point_units} overrides the table's own unit, {unit}")
     if options.point_axes:
@@ -57,13 +56,13 @@ def columns_by_name(table: Table, header: list[str], options: Options, matches: 
         letters = given
 
     if options.label_column is None:
-        label = _first_named(table, names, _CLASS_COLUMNS)
+        label = table.column(*_CLASS_COLUMNS)
     else:
-        label = _chosen(table, names, "label_column", options.label_column)
+        label = _chosen(table, "label_column", options.label_column)
     if options.id_column is None:
         item = _item_column(table, {at: name for at, name in enumerate(names) if at not in (*found, label)}, matches)
     else:
-        item = _chosen(table, names, "id_column", options.id_column)
+        item = _chosen(table, "id_column", options.id_column)
     words = column_words(header[next(iter(found))])
     class_name = words[0] if words[1:2] == ["axis"] and words[0] not in _COORDINATE_WORDS else None
     return Columns(dict(zip(letters, found, strict=True)), unit, item, label, tuple(notes), class_name)
@@ -125,8 +124,8 @@ def _coordinates(header: list[str]) -> dict[int, tuple[str, str | None]]:
     return found
 
 
-def _unit_column(table: Table, names: list[str]) -> str | None:
-    column = _first_named(table, names, ("unit", "units"))
+def _unit_column(table: Table) -> str | None:
+    column = table.column("unit", "units")
     if column is None or not table.rows:
         return None
     stated = sorted({row.cell(column) for row in table.rows})
@@ -148,21 +147,6 @@ def _item_column(table: Table, names: dict[int, str], matches: Matches) -> int |
     return undisputed(table, table.rows, fitting, by_name, matches) if fitting else next(iter(by_name), None)
 
 
-def _chosen(table: Table, names: list[str], option: str, given: str) -> int | None:
+def _chosen(table: Table, option: str, given: str) -> int | None:
     """An empty name says that the table has no such column."""
-    if not given:
-        return None
-    column = _first_named(table, names, [column_key(given)])
-    if column is None:
-        hint = suggestion(given, table.header or ())
-        raise SourceError(f"{table.path}: {option}={given!r} is none of its columns{hint}")
-    return column
-
-
-def _first_named(table: Table, names: list[str], wanted: Sequence[str]) -> int | None:
-    found = next((name for name in wanted if name in names), None)
-    if found is None:
-        return None
-    if names.count(found) > 1:
-        raise SourceError(f"{table.path}: two columns are named {found!r}; keep one")
-    return names.index(found)
+    return table.chosen(option, given) if given else None

@@ -23,6 +23,7 @@ from patchwell.sources.formats import naming
 from patchwell.sources.header import UnreadableError
 from patchwell.text import read_text
 from patchwell.units import format_bytes
+from patchwell.wording import suggestion
 
 # None stands for runs of white space. It comes last, since names may hold spaces.
 _SEPARATORS = ("\t", ";", ",", "|", None)
@@ -53,6 +54,26 @@ class Table:
 
     def fault(self, row: Row, cause: str) -> SourceError:
         return SourceError(f"{self.path}, line {row.line}: {cause}")
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(column_key, self.header or ()))
+
+    def column(self, *wanted: str) -> int | None:
+        """The first of these columns that the table has."""
+        names = self.names
+        found = next((key for key in map(column_key, wanted) if key and key in names), None)
+        if found and names.count(found) > 1:
+            raise SourceError(f"{self.path}: two columns are named {found!r}; keep one")
+        return names.index(found) if found else None
+
+    def chosen(self, option: str, name: str) -> int:
+        column = self.column(name)
+        if column is None:
+            raise SourceError(
+                f"{self.path}: {option}={name!r} is none of its columns{suggestion(name, self.header or ())}"
+            )
+        return column
 
     def numbers(self, places: Sequence[tuple[Row, int]], what: str) -> NDArray[np.float64]:
         """The cells in these rows and columns, which all have the same decimal mark."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.geometry import Box, Geometry, Triple, ceil_div, triple
+from patchwell.geometry import Box, Geometry, Triple, triple
 from patchwell.quantiles import Quantiles
 from patchwell.store import files
 from patchwell.store.arrays import chunk_key
@@ -41,8 +41,7 @@ class ShardedArray:
         index = np.full(self.layout.index_shape, ABSENT, "<u8")
         with closing(ShardWriter(self.shard_path(number), self.storage)) as writer:
             for tile, values in tiles:
-                runs = zip(tile.slices(within=self.layout.shards[number]), self.layout.chunk, strict=True)
-                entries = index[:, *(slice(run.start // side, ceil_div(run.stop, side)) for run, side in runs)]
+                entries = index[:, *self.storage.cells(tile.slices(within=self.layout.shards[number]))]
                 entries[...] = writer.add_chunks(self.storage.chunked(values)).reshape(entries.shape)
             return writer.finish(index)
 

@@ -77,7 +77,8 @@ class Pack(Part):
 
     def check(self) -> None:
         self.map_shard(0)
-        for name in ("start", *self.field_names):
+        self.column("start")
+        for name in self.field_names:
             self._read_column(name)
         self._check_metadata()
         if self.storage.is_mask:

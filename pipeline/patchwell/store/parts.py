@@ -20,10 +20,9 @@ from patchwell.store import files
 from patchwell.store.arrays import read_array, write_array
 from patchwell.store.encoding import Encoding
 from patchwell.store.ome import LEVEL
-from patchwell.store.rows import UNITS, MaskIds
+from patchwell.store.rows import MaskIds, stored_spacing
 from patchwell.store.shards import Entries, MappedShard, ShardRecord
 from patchwell.store.storage import Storage
-from patchwell.units import Spacing
 
 PARTS = "parts"
 RECORD = "record"
@@ -84,8 +83,7 @@ class Part(ABC):
         return triple(self.column("shape")[row].tolist())
 
     def geometry(self, row: int) -> Geometry:
-        sizes = tuple(self.column("spacing")[row].tolist())
-        spacing = Spacing(sizes, UNITS[self.column("unit")[row]]) if all(sizes) else None
+        spacing = stored_spacing(self.column("spacing")[row].tolist(), self.column("unit")[row])
         return Geometry(self.extent(row), self.storage.ndim, self.storage.channels, spacing)
 
     @lazy_property

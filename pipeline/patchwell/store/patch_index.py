@@ -13,6 +13,7 @@ from patchwell.grid import Grid
 from patchwell.points import inside, nearest_voxels
 from patchwell.store.counting import count_in_patches, sample_voxels
 from patchwell.store.images import Image
+from patchwell.store.layout import Layout
 from patchwell.store.parts import Part
 from patchwell.store.places import NOWHERE, Places
 from patchwell.store.ragged import Columns, Integers, Ragged
@@ -113,10 +114,7 @@ def _boxes(part: Part, extent: Triple, number: int) -> Sequence[Box]:
     storage, whole = part.storage, Box((0, 0, 0), extent)
     if whole.voxels * storage.channels <= _BOX_VALUES:
         return [whole]
-    depth, rows, _ = storage.chunk
-    return list(
-        whole.split((depth, rows * max(_BOX_VALUES // (storage.channels * depth * rows * extent[2]), 1), extent[2]))
-    )
+    return list(whole.split(Layout(extent, storage.channels, storage.chunk, extent).tile(_BOX_VALUES)))
 
 
 def _tally_box(reader: VoxelReader, part: Part, item: int, row: int, extent: Triple, box: Box, grid: Grid) -> Tally:

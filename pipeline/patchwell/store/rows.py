@@ -1,5 +1,6 @@
 """What a part records of each of its items."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import Any
@@ -10,6 +11,7 @@ from patchwell.geometry import Geometry
 from patchwell.quantiles import Floats
 from patchwell.stats import Moments
 from patchwell.store.encoding import Encoding
+from patchwell.units import Spacing
 
 # By the number that stands for them.
 UNITS = (None, "pm", "angstrom", "nm", "um", "mm", "cm", "m")
@@ -18,6 +20,10 @@ _LOWER_HALF = np.array([0, 0.05, 0.1, 0.25, 0.5, 1, 2, 3.5, 5, 7.5, 10, 15, 20, 
 KNOTS = np.concatenate([_LOWER_HALF, [50], 100 - _LOWER_HALF[::-1]])
 
 Fields = dict[str, Any]
+
+
+def stored_spacing(sizes: Sequence[float], unit: int) -> Spacing | None:
+    return Spacing(tuple(sizes), UNITS[unit]) if all(sizes) else None
 
 
 class Remark(IntFlag):

@@ -1,6 +1,7 @@
 """How a part's chunks are kept."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +45,11 @@ class Storage:
     @property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk) * self.dtype.itemsize
+
+    def cells(self, runs: Iterable[slice]) -> tuple[slice, ...]:
+        """The chunks that these runs of z, y and x touch."""
+        pairs = zip(runs, self.chunk, strict=True)
+        return tuple(slice(run.start // side, ceil_div(run.stop, side)) for run, side in pairs)
 
     def codec(self, chunk_shape: list[int]) -> dict[str, Any]:
         zstd = {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": False}}

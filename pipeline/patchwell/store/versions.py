@@ -113,6 +113,12 @@ class Version:
         """NaN for an item that has none."""
         return self.column("labels/value") if "labels" in self.tables else None
 
+    def label(self, row: int) -> int | float | None:
+        """A class id, or a number to regress on."""
+        if self.labels is None or np.isnan(value := self.labels[row]):
+            return None
+        return int(value) if self.label_classes else float(value)
+
     def keys(self, role: str) -> Integers:
         return self.column(f"{role}/key") if role in self.tables else np.zeros(self.size, np.int64)
 

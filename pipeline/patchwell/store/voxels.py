@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
-from patchwell.geometry import Box, Triple, ceil_div, triple
+from patchwell.geometry import Box, Triple, triple
 from patchwell.pictures import decode_picture
 from patchwell.store.gather import gather
 from patchwell.store.packs import Pack
@@ -97,15 +97,15 @@ def _from_zstd(
     shard: MappedShard, entries: Entries, storage: Storage, box: Box, origin: Triple, terms: Terms, out: NDArray[Any]
 ) -> None:
     """Decompress the chunks that the box touches, and gather from those as from a small shard."""
-    runs = list(zip(box.slices(), storage.chunk, strict=True))
-    touched = entries[:, *(slice(run.start // side, ceil_div(run.stop, side)) for run, side in runs)]
+    cells = storage.cells(box.slices())
+    touched = entries[:, *cells]
     chunks = shard.chunks(touched).reshape(-1)
     index = np.full(touched.shape, storage.chunk_bytes, np.uint64)
     index[..., 0] = np.arange(0, chunks.nbytes, storage.chunk_bytes).reshape(touched.shape[:-1])
     # As a mapping is, so that `gather` is compiled once for both.
     chunks.flags.writeable = index.flags.writeable = False
-    corner = [run.start // side * side for run, side in runs]
-    extent = triple(run.stop - zero for (run, _), zero in zip(runs, corner, strict=True))
+    corner = [cell.start * side for cell, side in zip(cells, storage.chunk, strict=True)]
+    extent = triple(run.stop - zero for run, zero in zip(box.slices(), corner, strict=True))
     _gather(shard, chunks, index, storage, extent, triple(np.subtract(origin, corner)), terms, out)
 
 

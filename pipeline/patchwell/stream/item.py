@@ -1,6 +1,5 @@
 """One volume or image of a dataset."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -75,10 +74,7 @@ class Item:
     @property
     def label(self) -> int | float | None:
         """A class id, or a number to regress on. None if the item has none."""
-        labels = self._version.labels
-        if labels is None or math.isnan(value := float(labels[self._row])):
-            return None
-        return int(value) if self._version.label_classes else value
+        return self._version.label(self._row)
 
     @property
     def fold(self) -> int:

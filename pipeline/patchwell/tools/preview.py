@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from patchwell.build.faults import distinct_messages
 from patchwell.build.plan import Plan
 from patchwell.sources.formats import DICOM, format_name
 from patchwell.sources.source import Source
@@ -69,7 +70,7 @@ def preview(plan: Plan, most_items: int) -> Preview:
         plan.annotations.labels,
     )
     ids = np.concatenate([np.empty(0, np.int32), *(one.classes for one in points.points.values())])
-    faults = list(dict.fromkeys(fault.message for fault in plan.faults))
+    faults = distinct_messages(plan.faults)
     fails = (
         "there are bad inputs, and on_error=skip was not given" if faults and plan.options.on_error == "fail" else None
     )

@@ -7,9 +7,9 @@ import numpy as np
 
 from patchwell.store.images import Image
 from patchwell.store.ragged import Integers
-from patchwell.store.rows import UNITS
+from patchwell.store.rows import stored_spacing
 from patchwell.store.versions import ROLES, Version
-from patchwell.units import Spacing, spacing_text
+from patchwell.units import spacing_text
 from patchwell.wording import dimensions
 
 _MOST_KINDS = 20
@@ -89,7 +89,7 @@ def summarise(version: Version, most_items: int | None = None) -> Summary:
         item_count=version.size,
         channels=version.channels,
         shapes={dimensions(shape): count for shape, count in _commonest(version.shapes)},
-        spacings={spacing_text(_spacing(row)): count for row, count in spacings},
+        spacings={spacing_text(stored_spacing(row[:-1], int(row[-1]))): count for row, count in spacings},
         dtypes=dict(dtypes.most_common()),
         compression=sorted(compression),
         source_bytes=sum(int(places.column("source_bytes").sum()) for places in roles),
@@ -114,10 +114,6 @@ def summarise(version: Version, most_items: int | None = None) -> Summary:
     )
 
 
-def _spacing(row: list[float]) -> Spacing | None:
-    return Spacing(tuple(row[:-1]), UNITS[int(row[-1])]) if all(row[:-1]) else None
-
-
 def _commonest(rows: Integers) -> list[tuple[list[float], int]]:
     kinds, counts = np.unique(rows, axis=0, return_counts=True)
     order = np.argsort(-counts, kind="stable")[:_MOST_KINDS]
@@ -132,7 +128,7 @@ def _by_class(names: tuple[str, ...], ids: Integers, first: int, weights: Intege
 def _item(version: Version, row: int) -> ItemSummary:
     part, at = version.images[row]
     geometry, points = part.geometry(at), version.points(row)
-    label = None if version.labels is None or np.isnan(version.labels[row]) else float(version.labels[row])
+    label = version.label(row)
     return ItemSummary(
         version.ids[row],
         geometry.shape,
@@ -141,7 +137,7 @@ def _item(version: Version, row: int) -> ItemSummary:
         geometry.spacing.sizes if geometry.spacing else None,
         geometry.spacing.unit if geometry.spacing else None,
         None if points is None else len(points),
-        version.label_classes[int(label)] if label is not None and version.label_classes else label,
+        version.label_classes[label] if isinstance(label, int) else label,
         int(version.folds[row]),
         str(part.folder),
         None if isinstance(part, Image) else at,
