@@ -19,23 +19,17 @@ from pydantic import (
 from patchwell import limits
 from patchwell.errors import OptionError
 from patchwell.paths import StrPath, absolute_path
-from patchwell.units import SCANNER, Length, Spacing, format_bytes, parse_bytes, unit_named
+from patchwell.radii import parse_radii
+from patchwell.text import listed, with_decimal_point
+from patchwell.units import SCANNER, Spacing, format_bytes, parse_bytes, unit_named
 from patchwell.wording import suggestion
 
 LEAST_MEMORY = 400_000_000
 FOLDERS = "folders"
-EVERY_CLASS = "*"
-
-
-def _listed(value: Any) -> Any:
-    """Let a list be given as one value or as comma-separated text."""
-    if isinstance(value, str):
-        return [piece.strip() for piece in value.split(";" if ";" in value else ",")]
-    return value if hasattr(value, "__len__") else [value]
 
 
 def _sides(value: Any) -> Any:
-    sides = _listed(re.sub(r"[xX×]", ",", value) if isinstance(value, str) else value)
+    sides = listed(re.sub(r"[xX×]", ",", value) if isinstance(value, str) else value)
     if not 1 <= len(sides) <= 3 or any(isinstance(side, bool) for side in sides):
         raise ValueError("expected one size, or one for each axis, such as 96 or 80,160,160")
     return sides
@@ -51,10 +45,6 @@ def _path(value: Any) -> Any:
 
 def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
-
-
-def _decimal(value: Any) -> Any:
-    return value.replace(",", ".") if isinstance(value, str) else value
 
 
 def _axes(axes: str) -> str:
@@ -80,7 +70,7 @@ def _unit(text: str) -> str:
 
 
 def _spacing(value: Any) -> str:
-    lengths = [str(_decimal(length)) for length in _listed(value)]
+    lengths = [str(with_decimal_point(length)) for length in listed(value)]
     # A space tells a list of two from a decimal comma.
     text = value if isinstance(value, str) and ";" not in value else ", ".join(lengths)
     Spacing.parse(text)
@@ -96,7 +86,7 @@ def _memory(value: Any) -> int:
 
 def _percentiles(value: Any) -> tuple[float, float]:
     try:
-        low, high = (float(_decimal(bound)) for bound in _listed(value))
+        low, high = (float(with_decimal_point(bound)) for bound in listed(value))
     except (TypeError, ValueError):
         raise ValueError("expected two percentiles, such as 0.1,99.9") from None
     if not 0 <= low < high <= 100:
@@ -107,7 +97,7 @@ def _percentiles(value: Any) -> tuple[float, float]:
 def _class_names(value: Any) -> list[str]:
     if isinstance(value, os.PathLike) or (isinstance(value, str) and _names_a_file(value)):
         return [os.fspath(value)]
-    names = [str(name) for name in _listed(value)]
+    names = [str(name) for name in listed(value)]
     if not names or not all(names) or len(set(names)) < len(names):
         raise ValueError("expected distinct class names")
     if len(names) >= limits.CLASSES:
@@ -119,15 +109,6 @@ def _names_a_file(text: str) -> bool:
     return text.lower().endswith((".txt", ".json"))
 
 
-def _radii(value: Any) -> dict[str, str]:
-    if not isinstance(value, Mapping):
-        pairs = [str(piece).rpartition("=") for piece in _listed(value)]
-        value = {name.strip() or EVERY_CLASS: length for name, _, length in pairs}
-        if len(value) < len(pairs):
-            raise ValueError("expected one length, or one a class, such as 6.5vox or ribosome=150A,ferritin=60A")
-    return {str(name): str(Length.parse(_decimal(str(length)))) for name, length in value.items()}
-
-
 _Sides = Annotated[tuple[PositiveInt, ...], BeforeValidator(_sides, json_schema_input_type=int | str | list[int])]
 _Globs = Annotated[tuple[str, ...], BeforeValidator(_globs, json_schema_input_type=str | list[str])]
 _Names = Annotated[tuple[str, ...], BeforeValidator(_class_names, json_schema_input_type=str | list[str])]
@@ -135,7 +116,7 @@ _Range = Annotated[tuple[float, float], BeforeValidator(_percentiles, json_schem
 _Bytes = Annotated[int, BeforeValidator(_memory, json_schema_input_type=int | str)]
 _Spacing = Annotated[str, BeforeValidator(_spacing)]
 _Path = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
-_Radii = Annotated[dict[str, str], BeforeValidator(_radii, json_schema_input_type=str | dict[str, str])]
+_Radii = Annotated[dict[str, str], BeforeValidator(parse_radii, json_schema_input_type=str | dict[str, str])]
 _DType = Literal["auto", "keep", "uint8", "int8", "uint16", "int16", "float16", "float32"]
 _AnyCase = BeforeValidator(_lower)
 
@@ -190,7 +171,7 @@ class Options(BaseModel):
     dtype: Annotated[_DType, _AnyCase] = Field(
         default="auto", description="Stored type: auto, keep, uint8, int8, uint16, int16, float16 or float32."
     )
-    max_error: Annotated[float, BeforeValidator(_decimal)] = Field(
+    max_error: Annotated[float, BeforeValidator(with_decimal_point)] = Field(
         default=0.001,
         ge=0,
         allow_inf_nan=False,

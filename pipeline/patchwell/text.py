@@ -1,7 +1,8 @@
-"""Text files, whichever program saved them."""
+"""Text as people and their programs write it."""
 
 import codecs
 from pathlib import Path
+from typing import Any
 
 from patchwell import limits
 from patchwell.errors import PatchwellError, SourceError
@@ -31,3 +32,14 @@ def read_text(path: Path, error_type: type[PatchwellError] = SourceError) -> str
         raise error_type(f"{path}: it is not text; save it as plain text, such as CSV")
     # \x1a is the end-of-file mark of DOS programs.
     return text.replace("\N{BYTE ORDER MARK}", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def listed(value: Any) -> Any:
+    """Let a list be given as one value or as comma-separated text."""
+    if isinstance(value, str):
+        return [piece.strip() for piece in value.split(";" if ";" in value else ",")]
+    return value if hasattr(value, "__len__") else [value]
+
+
+def with_decimal_point(value: Any) -> Any:
+    return value.replace(",", ".") if isinstance(value, str) else value

@@ -17,8 +17,9 @@ from patchwell.labels.class_names import ChosenClasses, chosen_classes
 from patchwell.labels.item_labels import read_labels
 from patchwell.labels.label_values import ItemLabels
 from patchwell.labels.point_classes import ItemPoints, match_points
-from patchwell.options import EVERY_CLASS, Options
+from patchwell.options import Options
 from patchwell.points import Points
+from patchwell.radii import EVERY_CLASS
 from patchwell.sources.source import Source
 from patchwell.store.versions import Version
 from patchwell.wording import counted, some, suggestion

@@ -14,8 +14,8 @@ from patchwell.build.labelling import Member, final_labels, final_points, renumb
 from patchwell.build.plan import Plan
 from patchwell.labels.folds import regression_strata
 from patchwell.labels.mask_pictures import indexed_palette
-from patchwell.labels.point_classes import radii_of
 from patchwell.points import Points
+from patchwell.radii import radii_of
 from patchwell.store.patch_index import VoxelIndex
 from patchwell.store.publishing import Contents, publish_version
 from patchwell.store.ragged import Integers

@@ -14,11 +14,10 @@ from patchwell.geometry import Geometry
 from patchwell.labels.class_names import BACKGROUND, ChosenClasses, lookalikes
 from patchwell.labels.placing import check_placement
 from patchwell.labels.point_files import read_picks
-from patchwell.options import EVERY_CLASS, Options
+from patchwell.options import Options
 from patchwell.points import Points
 from patchwell.sources.opening import Fault
 from patchwell.sources.source import Source
-from patchwell.units import Length
 from patchwell.wording import counted, natural_order, some, suggestion
 
 _MANY_CLASSES = 20
@@ -114,10 +113,3 @@ def check_chosen(root: Path | str, chosen: Collection[str], found: Sequence[str]
             hint = suggestion(name, set(found) - set(chosen))
             if hint or not set(found) & set(chosen):
                 raise OptionError(f"classes: {root} has no class {name!r}{hint or f'; it has {some(found, 12)}'}")
-
-
-def radii_of(classes: Sequence[str], given: Mapping[str, str] | None) -> dict[str, str]:
-    """The radius of each class that has one."""
-    given = given or {}
-    every = {name: given.get(name, given.get(EVERY_CLASS)) for name in classes[1:]}
-    return {name: str(Length.parse(radius)) for name, radius in every.items() if radius}
