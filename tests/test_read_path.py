@@ -3,6 +3,7 @@
 import mmap
 import os
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import google_crc32c
 import numpy as np
@@ -12,8 +13,10 @@ from hypothesis import strategies as st
 
 import patchwell as pw
 from making import crop, noise, prepare_array, run_python, shard_files, through_zarr
+from patchwell.store.canvas import Canvas
 from patchwell.store.files import read_record, write_record
-from patchwell.store.gather import gather
+from patchwell.store.gather import PIECE, cells_of, copy_cells, gather_pieces
+from patchwell.store.mapping import memory_limit
 
 DTYPES = [f"{kind}{size}" for kind in "ui" for size in (1, 2, 4, 8)] + ["f2", "f4", "f8"]
 
@@ -30,7 +33,8 @@ def test_any_box_reads_as_through_zarr(tmp_path_factory, small_shards, dtype, da
         values = (rng.standard_normal((channels, *shape)) * 10.0 ** rng.integers(-5, 3)).astype(dtype)
     else:
         values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (channels, *shape), dtype, endpoint=True)
-    dataset = prepare_array(tmp_path_factory.mktemp("any"), values, "czyx", dtype=stored)
+    dataset = prepare_array(folder := tmp_path_factory.mktemp("any"), values, "czyx", dtype=stored)
+    unmapped = pw.open(folder / "out.zarr", io="read")[0]
     item, expected = dataset[0], through_zarr(dataset[0])
     if stored == "keep":
         np.testing.assert_array_equal(expected.ravel(), values.astype(np.float64).ravel())
@@ -39,7 +43,8 @@ def test_any_box_reads_as_through_zarr(tmp_path_factory, small_shards, dtype, da
     for _ in range(6):
         origin = data.draw(st.tuples(*(st.integers(-20, side + 3) for side in item.shape)), "origin")
         size = data.draw(st.tuples(*(st.integers(1, side + 20) for side in item.shape)), "size")
-        np.testing.assert_array_equal(item.read(origin, size), crop(expected.astype(np.float32), origin, size))
+        for one in (item, unmapped):
+            np.testing.assert_array_equal(one.read(origin, size), crop(expected.astype(np.float32), origin, size))
 
     sample = dataset.patches(size, normalize="item")[0]
     mean, std = (figure.reshape(-1, *[1] * len(size)) for figure in (item.stats.mean, item.stats.std))
@@ -76,24 +81,35 @@ def test_the_kernel_stays_within_the_shard_whatever_its_index_says(lies, held, e
     surroundings = np.full(held + 20_000, POISON, np.uint16)
     values = surroundings[10_000 : 10_000 + held]
     values[:] = 1
-    canvas = np.full(np.prod(size) + 2000, -1, np.float32)
-    out = canvas[1000:-1000].reshape(1, *size)
-    arguments = (values, index.reshape(1, 2, 2, 2, 2), sparse, CHUNK, extent, origin, None, np.array([[0.0, 1.0, 0.0]]))
+    terms, bounds, results = np.array([[[[0.0, 1.0, 0.0]]]]), np.array([-np.inf, np.inf]), []
+    frames = Canvas.on(np.empty((1, *size)), 1, size).frames
+    with TemporaryFile() as file:
+        file.write(surroundings[10_000:].tobytes())
+        length = file.seek(0, os.SEEK_END)
+        for address in (values.ctypes.data, 0):
+            shard = (address, file.fileno(), length, values.nbytes, index.ctypes.data, 8)
+            pieces = np.array([(*shard, 0, 1, sparse, 0, CHUNK, (4, 6, 16), extent, origin)], PIECE)
+            canvas = np.full(np.prod(size) + 2000, -1, np.float32)
+            out, scratch = canvas[1000:-1000], np.empty(3 * 48, np.uint16)
+            finished = gather_pieces(pieces, scratch, None, terms, bounds, size, frames, out) < 0
+            assert POISON not in out
+            assert (canvas[:1000] == -1).all()
+            assert (canvas[-1000:] == -1).all()
+            assert finished or lies or held < 8 * 48 or extent != (4, 6, 16)
+            results.append((finished, out.tolist()))
 
-    finished = gather(*arguments, out)
-    assert POISON not in out
-    assert (canvas[:1000] == -1).all()
-    assert (canvas[-1000:] == -1).all()
-    assert finished or lies or held < 8 * 48 or extent != (4, 6, 16)
     # As plain Python, NumPy checks every position, however far outside.
-    again = np.full_like(out, -1)
-    assert gather.py_func(*arguments, again) == finished
-    np.testing.assert_array_equal(again, out)
+    chunk, low, high = np.array(CHUNK), np.maximum(origin, 0), np.minimum(np.add(origin, size), extent)
+    again, entries = np.full_like(out, -1), index.view(np.int64).reshape(1, 2, 2, 2, 2)
+    cells, count = cells_of.py_func(entries, sparse, chunk, low, high, 2, values.nbytes)
+    copy_cells.py_func(values, cells[: max(count, 0)], chunk, low, high, origin, None, terms[0], bounds, *frames, again)
+    assert results == [(count >= 0, again.tolist())] * 2
 
 
-@pytest.fixture
-def item(tmp_path, rng):
-    return prepare_array(tmp_path, noise(rng, (16, 16, 64)))[0]
+@pytest.fixture(params=["map", "read"])
+def item(tmp_path, rng, request):
+    prepare_array(tmp_path, noise(rng, (16, 16, 64)))
+    return pw.open(tmp_path / "out.zarr", io=request.param)[0]
 
 
 @pytest.mark.parametrize("entry", [(2**40, 32768), (2, 32768), (0, 5), (2**64 - 1, 2**64 - 1)])
@@ -151,3 +167,21 @@ def test_open_files_stay_bounded_on_many_shards(tmp_path, rng, small_shards):
         "print(pw.open(sys.argv[1])[0].read().sum(dtype=float))"
     )
     assert float(run_python("-c", script, tmp_path / "out.zarr").stdout) == item.read().sum(dtype=float)
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/job/step\n", {"job/step/memory.max": "max", "job/memory.max": "4096", "memory.max": "8192"}),
+        ("5:cpu:/other\n4:memory:/job\n", {"memory/job/memory.limit_in_bytes": "4096", "other/memory.max": "1"}),
+    ],
+)
+def test_the_memory_limit_is_the_lowest_of_the_control_groups(tmp_path, groups, limits):
+    assert memory_limit(tmp_path) == os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    for name, text in {
+        "proc/self/cgroup": groups,
+        **{f"sys/fs/cgroup/{at}": one for at, one in limits.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory_limit(tmp_path) == 4096

@@ -131,14 +131,16 @@ def test_a_sample_is_a_function_of_seed_epoch_and_index(job, dataset, sampler):
     assert (patches[-1]["item"], *patches[-1]["origin"]) == epochs[1][-1]
 
 
+@pytest.mark.parametrize("threads", [0, 2])
 @pytest.mark.parametrize("hold", [lambda image: image, lambda image: image[1, 0, ::2], memoryview, np.from_dlpack])
-def test_a_batch_that_is_still_held_is_never_overwritten(dataset, hold):
-    batches = dataset.patches(8, length=64).batches(2)
+def test_a_batch_that_is_still_held_is_never_overwritten(dataset, hold, threads):
+    batches = dataset.patches(8, length=64).batches(2, threads=threads)
     held = hold(next(batches)["image"])
     before = np.array(held)
     addresses = {batch["image"].ctypes.data for batch in batches}
     np.testing.assert_array_equal(held, before)
-    assert len(addresses) == 2
+    # The batch in hand and the next; a thread may still refer to its last while it starts another.
+    assert 2 <= len(addresses) <= 2 + 2 * threads
 
 
 def test_a_selection_has_its_own_positions_and_statistics(job, dataset):
@@ -200,7 +202,7 @@ def test_a_fresh_process_streams_a_pickle_with_nothing_heavy_and_no_compiling(da
 import pickle, sys, threading
 patches = pickle.load(open(sys.argv[1], "rb"))
 print(float(patches[5]["image"].sum()))
-from patchwell.store.gather import gather
+from patchwell.store.gather import gather_pieces as gather
 print(len(gather.stats.cache_misses), gather.targetoptions["nogil"], threading.active_count())
 print([name for name in ("dask", "prefect", "zarr", "pydantic", "torch") if name in sys.modules])
 """

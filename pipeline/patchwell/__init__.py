@@ -10,11 +10,16 @@ if TYPE_CHECKING:
     from patchwell.options import Options
     from patchwell.points import Points
     from patchwell.stats import Stats
+    from patchwell.stream.augmenting import Augment
+    from patchwell.stream.bags import Bag, Bags
     from patchwell.stream.dataset import Dataset
     from patchwell.stream.item import Item
     from patchwell.stream.patches import Patches
 
 __all__ = [
+    "Augment",
+    "Bag",
+    "Bags",
     "Dataset",
     "DatasetError",
     "Item",
@@ -32,6 +37,9 @@ __all__ = [
 
 # Loaded on first use, so that `patchwell --help` doesn't wait for numba.
 _HOMES = {
+    "Augment": "stream.augmenting",
+    "Bag": "stream.bags",
+    "Bags": "stream.bags",
     "Dataset": "stream.dataset",
     "Item": "stream.item",
     "Options": "options",

@@ -16,8 +16,6 @@ _LEAST_LIVE_SHARE = 0.5
 # A pack with less than this share of a full one is small, and so many small ones are joined.
 _SMALL_SHARE = 1 / 32
 _MANY_SMALL = 8
-# After this many, mapping afresh drops the pages behind, which keeps resident memory flat.
-_MAPPED_BYTES = 2**23
 
 Live = list[tuple[Pack, Integers]]
 
@@ -55,10 +53,8 @@ def compact(root: Path, tick: Callable[[int], None], group: Live) -> str:
     shapes = np.concatenate([pack.column("shape")[rows] for pack, rows in group])
     with closing(PackWriter(root, replace(group[0][0].storage, chunk=pack_chunk(shapes)), shapes)) as writer:
         for pack, rows in group:
-            stretches = np.flatnonzero(np.diff(pack.nominal_bytes[rows].cumsum() // _MAPPED_BYTES)) + 1
-            for stretch in np.split(rows, stretches):
-                shard = pack.map_shard(0)
-                for row in stretch.tolist():
-                    writer.copy(pack, shard, row)
+            shard = pack.open_shard(0)
+            for row in rows.tolist():
+                writer.copy(pack, shard, row)
                 tick(0)
         return writer.finish()

@@ -23,6 +23,21 @@ def quantiles_of(places: Places) -> list[Quantiles]:
     return [Quantiles.merged(channel) for channel in zip(*pieces, strict=True)]
 
 
+def item_percentiles(part: Part, row: int, percentiles: tuple[float, ...]) -> Floats:
+    """(percentiles, C). A packed item's are read from its voxels, unless they are among its knots."""
+    rows = np.array([row])
+    if isinstance(part, Pack) and np.isin(percentiles, KNOTS).all():
+        return np.asarray(_knots(part, rows)[0][:, np.searchsorted(KNOTS, percentiles)].T)
+    return np.stack([channel.percentile(percentiles) for channel in _of_rows(part, rows, few=True)], axis=-1)
+
+
+def _knots(pack: Part, rows: Integers) -> Floats:
+    moments = pack.moments
+    knots = pack.column("knots")[rows] + moments.mean[rows, :, None]
+    knots[..., 0], knots[..., -1] = moments.min[rows], moments.max[rows]
+    return np.asarray(np.clip(knots, knots[..., :1], knots[..., -1:]))
+
+
 def _of_rows(part: Part, rows: Integers, few: bool) -> list[Quantiles]:
     if not isinstance(part, Pack) or (part.has_quantiles and len(rows) == part.rows and not few):
         return part.quantiles()
@@ -30,11 +45,8 @@ def _of_rows(part: Part, rows: Integers, few: bool) -> list[Quantiles]:
         reader, channels = VoxelReader(), part.storage.channels
         items = [reader.values(part, row, part.geometry(row).whole).reshape(channels, -1) for row in rows.tolist()]
         return [_of_values(channel.astype(np.float64)) for channel in np.concatenate(items, axis=1)]
-    moments = part.moments
-    knots = part.column("knots")[rows] + moments.mean[rows, :, None]
-    knots[..., 0], knots[..., -1] = moments.min[rows], moments.max[rows]
-    knots = np.clip(knots, knots[..., :1], knots[..., -1:])
-    return [_of_knots(knots[:, at], moments.count[rows, at]) for at in range(part.storage.channels)]
+    knots, counts = _knots(part, rows), part.moments.count[rows]
+    return [_of_knots(knots[:, at], counts[:, at]) for at in range(part.storage.channels)]
 
 
 def _of_values(values: Floats) -> Quantiles:

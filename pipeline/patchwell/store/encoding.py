@@ -28,7 +28,7 @@ class Encoding:
     def to_normalised(self, mean: Floats, std: Floats) -> NDArray[np.floating[Any]]:
         """The terms with which `gather` gives (value - mean) / std, in float32 where that loses nothing."""
         centre = (mean - self.offset) / self.scale
-        gain = self.scale / std
+        gain = np.broadcast_to(self.scale / std, centre.shape)
         in_range = (abs(np.log10(gain)) < 30).all() and (abs(centre) < 1e30).all()
         precision = np.float32 if in_range and np.can_cast(self.dtype, np.float32) else np.float64
         # Subtracting first keeps the digits of data that lies far from zero. The bias undoes the rounding.

@@ -13,14 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.geometry import Box, Geometry, Triple, triple
+from patchwell.lazy import lazy_property
 from patchwell.quantiles import Quantiles
 from patchwell.store import files
 from patchwell.store.arrays import chunk_key
 from patchwell.store.layout import Layout
 from patchwell.store.ome import LEVEL, MASK, stored_axes, write_image_metadata
-from patchwell.store.parts import Part, finish_part
+from patchwell.store.parts import Part, Stretch, finish_part
 from patchwell.store.rows import Fields, MaskIds
-from patchwell.store.shards import ABSENT, Entries, MappedShard, ShardRecord, ShardWriter
+from patchwell.store.shard_files import Shard
+from patchwell.store.shards import ABSENT, ShardRecord, ShardWriter
 from patchwell.store.storage import Storage
 
 
@@ -79,22 +81,23 @@ class Image(Part):
     def mask_ids(self, row: int) -> MaskIds:
         return MaskIds(tuple(self._record["values"]), tuple(self._record["ids"]))
 
-    def map_shard(self, number: int) -> MappedShard:
-        chunks = math.prod(self.layout.index_shape[:-1])
-        return MappedShard(self._array.shard_path(number), self.shards[number].length, self.storage, chunks)
+    def open_shard(self, number: int, max_mapped: int = 0) -> Shard:
+        path, chunks = self._array.shard_path(number), math.prod(self.layout.index_shape[:-1])
+        return Shard(path, self.shards[number].length, self.storage, chunks, max_mapped)
 
     def extent(self, row: int) -> Triple:
         return self.layout.extent
 
-    def shards_touching(self, row: int, origin: Triple, size: Triple) -> list[tuple[int, Box]]:
-        return [(number, self.layout.shards[number]) for number in self.layout.shards_touching(origin, size)]
+    def stretches(self, row: int, origin: Triple, size: Triple) -> list[Stretch]:
+        return [self._stretches[number] for number in self.layout.shards_touching(origin, size)]
 
-    def entries(self, shard: MappedShard, row: int) -> Entries:
-        return shard.index.reshape(self.layout.index_shape)
+    @lazy_property
+    def _stretches(self) -> list[Stretch]:
+        return [Stretch(at, 0, self.layout.shard, box.start, box.shape) for at, box in enumerate(self.layout.shards)]
 
     def check(self) -> None:
         for number in range(len(self.shards)):
-            self.map_shard(number)
+            self.open_shard(number)
         self._check_metadata()
         if not self.storage.is_mask:
             self.quantiles()

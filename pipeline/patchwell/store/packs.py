@@ -10,16 +10,17 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from patchwell.geometry import Box, Triple, ceil_div, round_up, triple
+from patchwell.geometry import Triple, round_up, triple
 from patchwell.quantiles import Quantiles
 from patchwell.store import files
 from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_array, write_array
 from patchwell.store.layout import usual_chunk
 from patchwell.store.ome import LEVEL, stored_axes
-from patchwell.store.parts import RECORD, Part, finish_part, new_part
+from patchwell.store.parts import RECORD, Part, Stretch, finish_part, new_part
 from patchwell.store.ragged import Ragged
 from patchwell.store.rows import Fields, MaskIds
-from patchwell.store.shards import Entries, MappedShard, ShardWriter
+from patchwell.store.shard_files import Shard
+from patchwell.store.shards import ShardWriter
 from patchwell.store.storage import Storage
 
 # In place of the key in a pack's name, as it has one for each row.
@@ -56,9 +57,9 @@ class Pack(Part):
         unit = 1 if self.storage.compression == "source" else self.storage.chunk_bytes
         return np.diff(self.column("start")) * unit
 
-    def map_shard(self, number: int) -> MappedShard:
+    def open_shard(self, number: int, max_mapped: int = 0) -> Shard:
         chunks = 0 if self.storage.compression == "source" else int(self.column("start")[-1])
-        return MappedShard(self._shard_path, self.shards[0].length, self.storage, chunks)
+        return Shard(self._shard_path, self.shards[0].length, self.storage, chunks, max_mapped)
 
     def is_unchanged(self) -> bool:
         """Reads the whole shard, to hold it against its checksum."""
@@ -68,15 +69,12 @@ class Pack(Part):
                 digest.update(piece)
         return digest.hexdigest() == self.shards[0].xxh3
 
-    def shards_touching(self, row: int, origin: Triple, size: Triple) -> list[tuple[int, Box]]:
-        return [(0, Box((0, 0, 0), self.extent(row)))]
-
-    def entries(self, shard: MappedShard, row: int) -> Entries:
-        cells = map(ceil_div, self.extent(row), self.storage.chunk)
-        return shard.index[slice(*self.span(row))].reshape(self.storage.channels, *cells, 2)
+    def stretches(self, row: int, origin: Triple, size: Triple) -> list[Stretch]:
+        extent = self.extent(row)
+        return [Stretch(0, self.column("start").item(row), extent, (0, 0, 0), extent)]
 
     def check(self) -> None:
-        self.map_shard(0)
+        self.open_shard(0)
         self.column("start")
         for name in self.field_names:
             self._read_column(name)
@@ -119,13 +117,13 @@ class PackWriter:
         self._starts.append(self._shard.length if isinstance(content, bytes) else len(self._entries) // 16)
         self._mask_ids += [mask_ids] if mask_ids else []
 
-    def copy(self, pack: Pack, shard: MappedShard, row: int) -> None:
+    def copy(self, pack: Pack, shard: Shard, row: int) -> None:
         """Add an item of another pack that is stored alike, but for the shape of its chunks."""
         content: NDArray[Any] | bytes
         if self.storage.compression == "source":
             content = shard.bytes_at(*pack.span(row))
         else:
-            content = pack.storage.unchunked(shard.chunks(pack.entries(shard, row)), pack.extent(row))
+            content = pack.storage.unchunked(shard.chunks(shard.index[slice(*pack.span(row))]), pack.extent(row))
         fields = {name: pack.column(name)[row] for name in pack.field_names}
         self.add(fields, content, pack.mask_ids(row) if self.storage.is_mask else None)
 

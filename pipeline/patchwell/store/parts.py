@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
-from patchwell.geometry import Box, Geometry, Triple, triple
+from patchwell.geometry import Geometry, Triple, triple
 from patchwell.lazy import lazy_property
 from patchwell.quantiles import Quantiles
 from patchwell.stats import Moments
@@ -21,12 +21,25 @@ from patchwell.store.arrays import read_array, write_array
 from patchwell.store.encoding import Encoding
 from patchwell.store.ome import LEVEL
 from patchwell.store.rows import MaskIds, stored_spacing
-from patchwell.store.shards import Entries, MappedShard, ShardRecord
+from patchwell.store.shard_files import Shard
+from patchwell.store.shards import ShardRecord
 from patchwell.store.storage import Storage
 
 PARTS = "parts"
 RECORD = "record"
 _NAME = re.compile(r"[A-Za-z0-9_]*-(?P<key>[0-9a-f]{16})-[0-9a-f]{8}")
+
+
+class Stretch(NamedTuple):
+    """The voxels that an item has in one shard."""
+
+    shard: int
+    # Its chunks' entries in the shard's index start here, and are laid out by channel and for a box of `span`.
+    first_entry: int
+    span: Triple
+    # Where it lies in the item.
+    start: Triple
+    shape: Triple
 
 
 class Part(ABC):
@@ -51,16 +64,12 @@ class Part(ABC):
     def mask_ids(self, row: int) -> MaskIds: ...
 
     @abstractmethod
-    def map_shard(self, number: int) -> MappedShard:
+    def open_shard(self, number: int, max_mapped: int = 0) -> Shard:
         """Raises `DatasetError` unless the shard has its recorded length and a sound index."""
 
     @abstractmethod
-    def shards_touching(self, row: int, origin: Triple, size: Triple) -> list[tuple[int, Box]]:
-        """The number of each shard that holds some of a box, and the item's voxels in that shard."""
-
-    @abstractmethod
-    def entries(self, shard: MappedShard, row: int) -> Entries:
-        """Where an item's chunks lie in a shard, by channel, z, y and x."""
+    def stretches(self, row: int, origin: Triple, size: Triple) -> list[Stretch]:
+        """The item's stretch in each shard that holds some of a box."""
 
     @abstractmethod
     def check(self) -> None:

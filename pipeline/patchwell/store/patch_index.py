@@ -20,8 +20,8 @@ from patchwell.store.ragged import Columns, Integers, Ragged
 from patchwell.store.voxels import VoxelReader
 
 _BOX_VALUES = 2**19
-# After this many, the pages behind are unmapped, which keeps resident memory flat.
-_MAPPED_VALUES = 2**21
+# After this many, the tallies so far are joined and reported.
+_REPORTED_VALUES = 2**21
 # The sampling index has a voxel for so many of a mask's, and about so many for a mask at most.
 _VOXELS_A_SAMPLE = 2**14
 _SAMPLES_A_MASK = 2**13
@@ -91,20 +91,17 @@ def tally_shard(part: Part, rows: Integers, grid: Grid, tick: Callable[[int, int
 
     `tick` is told the voxels read and the counts made since its last call.
     """
-    done, tallies, reader, mapped = [], [], VoxelReader(), 0
+    done, tallies, reader, read = [], [], VoxelReader(), 0
     for item, row in enumerate(rows.tolist()):
         extent = part.extent(row)
-        if part.storage.compression == "source":
-            reader = VoxelReader()  # Lets go of the last picture before the next is decoded.
         for box in _boxes(part, extent, number):
             tallies.append(_tally_box(reader, part, item, row, extent, box, grid))
-            mapped += box.voxels * part.storage.channels
-            if mapped >= _MAPPED_VALUES:
-                tick(mapped // part.storage.channels, sum(len(one.counts) for one in tallies))
-                reader.unmap()
+            read += box.voxels
+            if read * part.storage.channels >= _REPORTED_VALUES:
+                tick(read, sum(len(one.counts) for one in tallies))
                 done.append(Tally.joined(tallies))
-                tallies, mapped = [], 0
-    tick(mapped // part.storage.channels, sum(len(one.counts) for one in tallies))
+                tallies, read = [], 0
+    tick(read, sum(len(one.counts) for one in tallies))
     return Tally.joined(done + tallies)
 
 

@@ -53,6 +53,13 @@ class Places:
         assert place is not None
         return place
 
+    def each(self, items: Integers) -> list[tuple[Part, int]]:
+        """For items that are known to have a place."""
+        numbers = self.part[items].tolist()
+        assert NOWHERE not in numbers
+        parts = {number: self.load(self.names[number]) for number in set(numbers)}
+        return list(zip(map(parts.__getitem__, numbers), self.row[items].tolist(), strict=True))
+
     def take(self, items: Integers) -> "Places":
         return replace(self, part=self.part[items], row=self.row[items])
 

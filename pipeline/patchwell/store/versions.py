@@ -141,10 +141,17 @@ class Version:
         names = unpack_text(self.column(f"{role}/parts"))
         return Places(names, self.column(f"{role}/part"), self.column(f"{role}/row"), load)
 
+    def moments(self, rows: Integers) -> Moments:
+        """Those of these items together."""
+        return Moments(*(self.column(f"stats/{field.name}")[rows] for field in fields(Moments))).pooled()
+
     def stats(self, rows: Integers) -> Stats:
-        """The statistics of these items together."""
-        moments = Moments(*(self.column(f"stats/{field.name}")[rows] for field in fields(Moments)))
-        return Stats(**vars(moments.pooled()), _load_quantiles=partial(_quantiles, self, rows))
+        return Stats(**vars(self.moments(rows)), _load_quantiles=partial(_quantiles, self, rows))
+
+    def paired_moments(self, rows: Integers) -> Moments:
+        """Those of these items' paired images together."""
+        places = self.paired.take(rows[self.paired.found[rows]])
+        return Moments(*(places.column(field.name) for field in fields(Moments))).pooled()
 
     @property
     def has_points(self) -> NDArray[np.bool_]:

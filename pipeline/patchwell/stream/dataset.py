@@ -2,42 +2,40 @@
 
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, SupportsIndex
+from dataclasses import replace
+from typing import Literal, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from patchwell.errors import MissingItemError, OptionError
-from patchwell.grid import Grid, Sides
+from patchwell.grid import Grid, Sides, per_axis
 from patchwell.lazy import lazy_property
 from patchwell.stats import Stats
-from patchwell.store.versions import Version
-from patchwell.store.voxels import VoxelReader
+from patchwell.stream.augmenting import Augment, Turner
+from patchwell.stream.bags import Bags
+from patchwell.stream.balancing import Weights
+from patchwell.stream.cutting import Cutter
 from patchwell.stream.index_table import index_table
 from patchwell.stream.item import Item
-from patchwell.stream.normalising import Normalisation, Normaliser
+from patchwell.stream.normalising import Normalisation, Normaliser, Windows
+from patchwell.stream.particles import Radius
 from patchwell.stream.patches import Patches
-from patchwell.stream.samplers import SamplerName, make_sampler
-from patchwell.stream.splits import Side, split_rows
+from patchwell.stream.sampling import SamplerName, Sampling
+from patchwell.stream.selection import Selection
+from patchwell.stream.targets import PairedStats, Targeting, TargetName
+from patchwell.stream.transforming import Hook, Transform
 from patchwell.wording import counted, suggestion
 
 
 class Dataset:
     """Made by `open` or `prepare`. It keeps to one version, also when pickled, and never writes."""
 
-    def __init__(
-        self,
-        version: Version,
-        rows: NDArray[np.int64] | None = None,
-        reader: VoxelReader | None = None,
-        side: Side | None = None,
-    ) -> None:
-        self._version, self._side = version, side
-        self._rows = np.arange(version.size) if rows is None else rows
-        self._reader = reader or VoxelReader()
+    def __init__(self, selection: Selection) -> None:
+        self._selection, self._version, self._rows = selection, selection.version, selection.rows
 
-    def __reduce__(self) -> tuple[type["Dataset"], tuple[Any, ...]]:
-        return Dataset, (self._version, self._rows, self._reader, self._side)
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Selection]]:
+        return Dataset, (self._selection,)
 
     def __repr__(self) -> str:
         return f"<Dataset {str(self._version.root)!r}: {counted(len(self), 'item')}, version {self.version}>"
@@ -53,7 +51,7 @@ class Dataset:
 
     def __getitem__(self, key: str | SupportsIndex) -> Item:
         """The item with this id, or at this position in `ids`. Raises `MissingItemError`."""
-        return Item(self._version, self._reader, self._row(key))
+        return Item(self._version, self._selection.reader, self._row(key))
 
     @property
     def version(self) -> str:
@@ -96,12 +94,11 @@ class Dataset:
         rows = [self._row(key) for key in ([ids] if isinstance(ids, str) else ids)]
         if not rows or len(set(rows)) < len(rows):
             raise OptionError("select needs at least one item, and each only once")
-        return Dataset(self._version, np.array(rows), self._reader, self._side)
+        return Dataset(replace(self._selection, rows=np.array(rows)))
 
     def split(self, name: Literal["train", "val"], fold: int = 0) -> "Dataset":
         """The items of `fold` (val) or of all the others (train). Both normalise by the training items' figures."""
-        rows, side = split_rows(self._version, self._rows, name, fold)
-        return Dataset(self._version, rows, self._reader, side)
+        return Dataset(self._selection.split(name, fold))
 
     def patch_index(self, size: Sides | None = None, stride: Sides | None = None) -> NDArray[np.void]:
         """A row for each patch of a grid that covers every voxel.
@@ -120,26 +117,125 @@ class Dataset:
         sampler: SamplerName | None = None,
         stride: Sides | None = None,
         length: int | None = None,
-        normalize: Normalisation | None = "auto",
         shuffle: bool | None = None,
+        weights: Weights | None = None,
+        background: float | None = None,
+        jitter: float | None = None,
+        min_foreground: float | None = None,
+        target: TargetName | None = "auto",
+        radius: Radius | None = None,
+        max_points: int | None = None,
+        target_dtype: DTypeLike | None = None,
+        normalize: Normalisation | None = "auto",
+        percentiles: tuple[float, float] | None = None,
+        windows: Windows | None = None,
+        paired_stats: PairedStats | None = None,
+        augment: Augment | bool = False,
+        transform: Transform | None = None,
+        channels_last: bool = False,
         seed: int = 0,
     ) -> Patches:
-        """Normalised patches to train on; `size` defaults to the one that `prepare` was given.
+        """Patches to train on; `size` defaults to the one that `prepare` was given. Raises `OptionError`.
 
-        sampler: `random` (anywhere), `balanced` (around points or mask voxels, each class equally often) or
-            `grid` (the patch index, each patch once an epoch; `shuffle=False` keeps its order). The default
-            is `random`, and on a `val` split `grid`, in order.
-        length: samples an epoch, by default the number of patches in the grid.
-        normalize: `item` or `dataset` (to mean 0 and std 1 by those statistics), or None. `auto` is
-            `item` for volumes, and `dataset` for images and CT.
+        sampler: `random` (anywhere), `balanced` (around points or mask voxels) or `grid` (the patch index at
+            `stride`, each patch once an epoch). The default is `random`, and on a `val` split `grid`, in order.
+        length: samples an epoch over all ranks, by default the number of patches in the grid.
+        weights, background, jitter: for `balanced`, each class's weight by name (1), the share of patches drawn
+            anywhere (0.25), and the share of a side, about its middle, that the point lands in (0.5).
+        shuffle, min_foreground: for `grid`, whether the order changes, and the least foreground to keep a patch.
+        target: `mask`, `paired`, or from points `sphere`, `heatmap`, `voxel` or `points`. `auto` is the mask or
+            paired image, if any. Class ids are int64 unless `target_dtype` says otherwise.
+        radius, max_points: such as `"6vox"` or `{"ribosome": "150A"}`; the rows of a `points` target.
+        normalize: `item`, `dataset`, `percentile` (between `percentiles`), `minmax` or None. `auto` is `item`
+            for volumes, and `dataset` for images and CT. `windows` takes its place, with a channel for each.
+        paired_stats: whether a paired image is normalised by its `image`'s figures or its `own`.
+        augment: True for the flips or turns that are safe for the data, or an `Augment`.
+        transform: called with each sample and its own random generator, and returns the sample to use.
+        """
+        selection, grid = self._selection, self._grid(size, stride)
+        cutter = self._cutter(grid.size, normalize, percentiles, windows, augment, channels_last, transform)
+        targeting = Targeting(target, radius, max_points, target_dtype, paired_stats)
+        made, usable = targeting.settled(selection, grid.size, cutter.normaliser)
+        name = sampler or ("grid" if selection.side == "val" else "random")
+        sampling = Sampling(selection, usable, name, length, shuffle, weights)
+        return Patches(
+            replace(cutter, target=made), sampling.of_patches(grid, background, jitter, min_foreground), seed
+        )
+
+    def images(
+        self,
+        size: Sides | None = None,
+        *,
+        sampler: SamplerName | None = None,
+        length: int | None = None,
+        shuffle: bool | None = None,
+        weights: Weights | None = None,
+        target: TargetName | None = "auto",
+        radius: Radius | None = None,
+        max_points: int | None = None,
+        target_dtype: DTypeLike | None = None,
+        normalize: Normalisation | None = "auto",
+        percentiles: tuple[float, float] | None = None,
+        windows: Windows | None = None,
+        paired_stats: PairedStats | None = None,
+        augment: Augment | bool = False,
+        transform: Transform | None = None,
+        channels_last: bool = False,
+        seed: int = 0,
+    ) -> Patches:
+        """As `patches`, of whole items: each once an epoch, shuffled except on a `val` split.
+
+        size: crops or pads each item about its centre. Without it, items of several shapes come one to a batch.
+        sampler: `balanced` draws a class by `weights` and then an item of it; `random` draws any item.
+        """
+        selection, shapes = self._selection, self._selection.shapes
+        common = tuple(shapes[0].tolist()) if (shapes == shapes[0]).all() else None
+        sides = common if size is None else per_axis("size", size, selection.ndim)
+        cutter = self._cutter(sides, normalize, percentiles, windows, augment, channels_last, transform)
+        targeting = Targeting(target, radius, max_points, target_dtype, paired_stats)
+        made, usable = targeting.settled(selection, sides, cutter.normaliser)
+        sampling = Sampling(selection, usable, sampler or "grid", length, shuffle, weights)
+        return Patches(replace(cutter, target=made), sampling.of_items(sides), seed)
+
+    def bags(
+        self,
+        size: Sides | None = None,
+        *,
+        stride: Sides | None = None,
+        min_foreground: float | None = None,
+        shuffle: bool | None = None,
+        normalize: Normalisation | None = "auto",
+        percentiles: tuple[float, float] | None = None,
+        windows: Windows | None = None,
+        augment: Augment | bool = False,
+        channels_last: bool = False,
+        seed: int = 0,
+    ) -> Bags:
+        """For each item, a bag of the grid's patches, to be read in pieces. The other arguments are as for `patches`.
+
+        min_foreground: the least share of the image's foreground that keeps a patch. By default, any does.
+        shuffle: whether each pass has another order. By default it has on a `train` split.
         """
         grid = self._grid(size, stride)
-        is_val = self._side is not None and self._side.name == "val"
-        name, shuffle = sampler or ("grid" if is_val else "random"), not is_val if shuffle is None else shuffle
-        drawing = make_sampler(name, self._version, self._rows, grid, length, shuffle)
-        reference = self._version.stats(self._side.training_rows) if self._side else self.stats
-        normaliser = Normaliser(normalize, self._version, reference)
-        return Patches(self._version, self._rows, self._reader, grid.size, drawing, normaliser, seed)
+        cutter = self._cutter(grid.size, normalize, percentiles, windows, augment, channels_last)
+        return Bags(cutter, grid, min_foreground, shuffle, seed)
+
+    def _cutter(
+        self,
+        size: tuple[int, ...] | None,
+        normalize: Normalisation | None,
+        percentiles: tuple[float, float] | None,
+        windows: Windows | None,
+        augment: Augment | bool,
+        channels_last: bool,
+        transform: Transform | None = None,
+    ) -> Cutter:
+        selection, labels = self._selection, self._version.labels
+        if labels is not None and (without := np.isnan(labels[self._rows])).any():
+            selection.warn(f"{selection.names(without)}: without a label, so `select` the others to train on labels")
+        normaliser = Normaliser.checked(selection, normalize, percentiles, windows)
+        hook = None if transform is None else Hook.checked(transform)
+        return Cutter(selection, size, normaliser, Turner.checked(augment, selection.ndim), channels_last, hook=hook)
 
     @lazy_property
     def _positions(self) -> dict[str, int]:

@@ -1,17 +1,18 @@
-"""The patch index as one structured array."""
+"""The patch index on any grid: stored, or else measured."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.grid import Grid
 from patchwell.store.patch_index import VoxelIndex, index_of, indexed_parts, point_counts, tally_shard
+from patchwell.store.places import Places
 from patchwell.store.ragged import Integers, Ragged
 from patchwell.store.versions import Version
 
 
 def index_table(version: Version, rows: Integers, grid: Grid) -> NDArray[np.void]:
     has_masks, has_points = "mask" in version.tables, "points" in version.tables
-    index = version.index.take(rows) if grid == version.grid else _measured(version, rows, grid)
+    index = voxel_index(version, rows, grid)
     shapes, by_class = version.shapes[rows], (len(version.classes),)
     fields = [("item", "i8"), ("origin", "i8", (len(grid.size),)), ("foreground", "f4"), ("counts", "i8", by_class)]
     table = np.zeros(index.patches.start[-1], fields + [("points", "i8", by_class)] * (has_masks and has_points))
@@ -35,9 +36,22 @@ def index_table(version: Version, rows: Integers, grid: Grid) -> NDArray[np.void
     return table
 
 
-def _measured(version: Version, rows: Integers, grid: Grid) -> VoxelIndex:
+def voxel_index(version: Version, rows: Integers, grid: Grid) -> VoxelIndex:
+    if grid == version.grid:
+        return version.index.take(rows)
+    return _measured(version.images.take(rows), version.masks.take(rows), grid)
+
+
+def image_foreground(version: Version, row: int, grid: Grid) -> NDArray[np.float32]:
+    """Of each patch of one item, whatever its mask says."""
+    if grid == version.grid and version.masks.at(row) is None:
+        return version.index.patches[row][0]
+    return _measured(version.images.take(np.array([row])), None, grid).patches[0][0]
+
+
+def _measured(images: Places, masks: Places | None, grid: Grid) -> VoxelIndex:
     pieces = []
-    for part, items, at in indexed_parts(version.images.take(rows), version.masks.take(rows)):
+    for part, items, at in indexed_parts(images, masks):
         tallies = [tally_shard(part, at, grid, lambda *_: None, number) for number in range(len(part.shards))]
         pieces.append((items, index_of(part, at, grid, tallies)))
     return VoxelIndex.joined(pieces)

@@ -1,95 +1,149 @@
 """Patches one at a time, and in batches."""
 
 import operator
-from collections.abc import Iterator
-from typing import Any, SupportsIndex
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
 
 from patchwell.errors import MissingItemError, OptionError
-from patchwell.geometry import ceil_div, triple
 from patchwell.grid import whole_number
-from patchwell.store.ragged import Integers
-from patchwell.store.versions import Version
-from patchwell.store.voxels import VoxelReader
 from patchwell.stream.buffers import BufferPool
-from patchwell.stream.normalising import Normaliser
+from patchwell.stream.cuts import Batch
+from patchwell.stream.cutting import Cutter
+from patchwell.stream.epochs import SharedEpoch
+from patchwell.stream.prefetching import prefetched, usual_threads
 from patchwell.stream.randomness import Draws
-from patchwell.stream.samplers import Sampler, Spots
+from patchwell.stream.samplers import GridSampler, ItemSampler, Sampler
+from patchwell.stream.steps import Steps
+from patchwell.stream.transforming import Sample
 from patchwell.wording import dimensions
 
-Batch = dict[str, NDArray[Any]]
+_FRESH = BufferPool(spares=0)
 
 
 class Patches:
-    """Made by `Dataset.patches`. Sample `i` depends only on the dataset, the arguments, the epoch and `i`."""
+    """Made by `Dataset.patches` and `images`. Sample `i` depends only on the dataset, arguments, epoch and `i`."""
 
-    def __init__(
-        self,
-        version: Version,
-        rows: Integers,
-        reader: VoxelReader,
-        size: tuple[int, ...],
-        sampler: Sampler,
-        normaliser: Normaliser,
-        seed: int,
-    ) -> None:
-        self._version, self._rows, self._reader = version, rows, reader
-        self._shape = (version.channels, *size)
-        self._sampler, self._normaliser = sampler, normaliser
+    def __init__(self, cutter: Cutter, sampler: Sampler, seed: int) -> None:
+        self._cutter, self._sampler, self._selection = cutter, sampler, cutter.selection
         self._seed = whole_number("seed", seed, least=0)
-        self._epoch = self._next_epoch = 0
+        self._epoch, self._next_epoch = SharedEpoch(), 0
 
     def __repr__(self) -> str:
-        return f"<Patches: {len(self):,} an epoch, {dimensions(self._shape)}>"
+        size = self._cutter.size
+        return f"<Patches: {len(self):,} an epoch, {dimensions(size) if size else 'whole items'}>"
 
     def __len__(self) -> int:
         return self._sampler.length
 
-    def __getitem__(self, sample: SupportsIndex) -> dict[str, Any]:
-        """`image` (float32, channels first), `item` (a position in the dataset's `ids`) and `origin`."""
-        position = operator.index(sample)
-        if not -len(self) <= position < len(self):
-            raise MissingItemError(f"there is no sample {position} among {len(self):,}")
-        places = self._sampler.place(Draws(self._seed, self._epoch, np.array([position % len(self)])))
-        images = self._read(places, np.empty((1, *self._shape), np.float32))
-        return {"image": images[0], "item": int(places.items[0]), "origin": places.origins[0]}
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[sample] for sample in range(len(self)))
+
+    def __getitem__(self, sample: SupportsIndex) -> Sample:
+        """`image`, `item` and `origin`, and any `target`, `count` and `label`, in the epoch that was last set."""
+        return self._samples([sample])[0]
+
+    def __getitems__(self, samples: Sequence[SupportsIndex]) -> list[Sample]:
+        """How torch's DataLoader asks for a batch."""
+        varies = not self._in_order or self._cutter.turner
+        if varies and 0 in samples and self._epoch.begin_pass() == 2:
+            self._selection.warn(
+                "this pass has the same samples as the last; call patches.set_epoch(epoch) before each pass of a "
+                "DataLoader, or use patchwell.torch.loader"
+            )
+        return self._samples(samples)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that indexing draws from, and that the next `batches` defaults to."""
-        self._epoch = self._next_epoch = whole_number("epoch", epoch, least=0)
+        """Choose the epoch that indexing draws from, in worker processes too, and that `batches` takes next."""
+        self._next_epoch = whole_number("epoch", epoch, least=0)
+        self._epoch.set(self._next_epoch)
 
     def batches(
-        self, batch_size: int, *, epoch: int | None = None, rank: int = 0, world_size: int = 1, start: int = 0
-    ) -> Iterator[Batch]:
-        """One epoch of stacked samples from step `start` on. Without `epoch`, each call takes the next.
+        self,
+        batch_size: int,
+        *,
+        epoch: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        start: int = 0,
+        seen: int = 0,
+        threads: int | None = None,
+    ) -> Generator[Batch, None, None]:
+        """One epoch of stacked samples. Without `epoch`, each call takes the next.
 
         Every batch has `batch_size` samples and every rank as many steps. `random` and `balanced` fill
         up the last step with further draws; `grid` repeats patches and marks them False under `valid`.
+
+        start, seen: resume after so many steps, or so many samples over all ranks.
+        threads: each prepares a batch ahead. By default one a core, 4 at most, and none with a `transform`.
         """
-        size, ranks = (whole_number("batch_size", batch_size, least=1), whole_number("world_size", world_size, least=1))
-        if whole_number("rank", rank, least=0) >= ranks:
-            raise OptionError(f"rank={rank}: must be below world_size={world_size}")
-        steps = range(whole_number("start", start, least=0), ceil_div(len(self), size * ranks))
-        epoch = self._next_epoch if epoch is None else whole_number("epoch", epoch, least=0)
-        self._next_epoch = epoch + 1
-        return self._stream(epoch, size, ((step * ranks + rank) * size for step in steps))
+        epoch = self._next_epoch if epoch is None else epoch
+        steps = self._plan(batch_size, epoch=epoch, rank=rank, world_size=world_size, start=start, seen=seen)
+        usual = 0 if self._has_transform else usual_threads()
+        threads = whole_number("threads", usual if threads is None else threads, least=0)
+        self._next_epoch = steps.epoch + 1
+        return self._stream(steps, threads)
 
-    def _stream(self, epoch: int, size: int, first_samples: Iterator[int]) -> Iterator[Batch]:
-        buffers = BufferPool((size, *self._shape))
-        for first in first_samples:
-            places = self._sampler.place(Draws(self._seed, epoch, np.arange(first, first + size)))
-            valid = {} if places.valid is None else {"valid": places.valid}
-            yield {"image": self._read(places, buffers.take()), "item": places.items, "origin": places.origins, **valid}
+    def _stream(self, steps: Steps, threads: int) -> Generator[Batch, None, None]:
+        make = partial(self._batch, steps.epoch, count=steps.batch_size, buffers=BufferPool(spares=threads + 2))
+        left = len(steps.firsts)
+        try:
+            with closing(prefetched(make, steps.firsts, threads)) as batches:
+                while left:
+                    left -= 1
+                    yield next(batches)
+        finally:
+            # After a whole pass the next usually follows, and would have to map every page again.
+            if left:
+                self._selection.reader.release()
 
-    def _read(self, places: Spots, images: NDArray[np.float32]) -> NDArray[np.float32]:
-        volumes = images.reshape(len(images), self._shape[0], *triple(self._shape[1:]))
-        for volume, row, origin in zip(
-            volumes, self._rows[places.items].tolist(), places.origins.tolist(), strict=True
-        ):
-            part, at = self._version.images[row]
-            self._reader.read(part, at, triple(origin, z=0), self._normaliser.terms(part)[at], volume)
-            if not part.all_finite[at]:
-                np.copyto(volume, 0, where=~np.isfinite(volume))
-        return images
+    def _samples(self, samples: Sequence[SupportsIndex]) -> list[Sample]:
+        positions = np.array([operator.index(sample) for sample in samples], np.int64)
+        for position in positions[(positions < -len(self)) | (positions >= len(self))].tolist():
+            raise MissingItemError(f"there is no sample {position} among {len(self):,}")
+        draws = Draws(self._seed, self._epoch.get(), positions % len(self))
+        return self._cutter.samples(self._sampler.place(draws), draws, _FRESH)
+
+    # What follows serves the adapters too.
+
+    def _plan(self, batch_size: int, *, epoch: int, rank: int, world_size: int, start: int = 0, seen: int = 0) -> Steps:
+        steps = Steps.checked(len(self), batch_size, epoch, rank, world_size, start, seen)
+        if self._cutter.size is None and steps.batch_size > 1 and not self._has_transform:
+            raise OptionError(
+                f"{self._selection.version.root}: its items have several shapes, so they can't share a batch; "
+                "give `size` to crop or pad them, prepare the dataset with `resize`, or take batches of 1"
+            )
+        return steps
+
+    def _batch(self, epoch: int, first: int, count: int, buffers: BufferPool = _FRESH) -> Batch:
+        draws = Draws(self._seed, epoch, np.arange(first, first + count))
+        spots = self._sampler.place(draws)
+        batch = self._cutter.batch(spots, draws, buffers)
+        return batch if spots.valid is None else batch | {"valid": spots.valid}
+
+    def _with_channels_last(self) -> "Patches":
+        return Patches(replace(self._cutter, channels_last=True), self._sampler, self._seed)
+
+    @property
+    def _in_order(self) -> bool:
+        return isinstance(self._sampler, GridSampler | ItemSampler) and not self._sampler.order.shuffle
+
+    @property
+    def _has_transform(self) -> bool:
+        return self._cutter.hook is not None
+
+    @property
+    def _has_every_label(self) -> bool:
+        labels = self._selection.version.labels
+        return labels is not None and not np.isnan(labels[self._selection.rows]).any()
+
+    @property
+    def _identity(self) -> dict[str, str | int]:
+        """What ranks must agree on."""
+        items = xxhash.xxh3_64_hexdigest(self._selection.rows.astype("<i8").tobytes())
+        return {"version": self._selection.version.name, "items": items, "seed": self._seed, "length": len(self)}

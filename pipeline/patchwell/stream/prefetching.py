@@ -1,0 +1,37 @@
+"""Making a few results ahead of the caller, on threads."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+_NAME = "patchwell-prefetch"
+_MOST_USUAL_THREADS = 4
+
+
+def usual_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_USUAL_THREADS)
+
+
+def prefetched(make: Callable[[int], Result], keys: Iterable[int], threads: int) -> Generator[Result, None, None]:
+    """In order, with one under way for each thread. The threads end with the generator, however that ends."""
+    if not threads:
+        yield from map(make, keys)
+        return
+    keys, pool, process = iter(keys), ThreadPoolExecutor(threads, _NAME), os.getpid()
+    ahead = deque(pool.submit(make, key) for key in islice(keys, threads))
+    try:
+        while ahead:
+            ahead[0].exception()  # Waits, so that no more than `threads` are ever ahead.
+            ahead.extend(pool.submit(make, key) for key in islice(keys, 1))
+            yield ahead.popleft().result()
+    finally:
+        # The garbage collector may get here in a forked child, which has no such threads, or on one of them.
+        if os.getpid() == process:
+            pool.shutdown(wait=not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
