@@ -49,8 +49,9 @@ def paint_spheres(
 def _reached(centre: Floats, radius: Floats, reach: float, low: Integers, high: Integers) -> tuple[Integers, Integers]:
     firsts, stops = np.empty(3, np.int64), np.empty(3, np.int64)
     for axis in range(3):
-        half, middle = radius[axis] * reach * _SLACK, centre[axis]
-        first, last = (middle - half, middle + half) if half else (np.floor(middle + 0.5),) * 2
+        half = radius[axis] * reach * _SLACK
+        middle = centre[axis] if half else np.floor(centre[axis] + 0.5)
+        first, last = middle - half, middle + half
         firsts[axis], stops[axis] = math.ceil(max(first, low[axis])), math.floor(min(last, high[axis] - 1)) + 1
     return firsts, stops
 
