@@ -39,6 +39,8 @@ def stores(tmp_path_factory):
         for compression in [compression for dimensions, compression in STORES if dimensions == ndim]:
             paths[ndim, compression] = folder / compression
             pw.prepare(folder / "raw", folder / compression, compression=compression, **options)
+        paths[ndim, "square"] = folder / "square"
+        pw.prepare(folder / "raw", folder / "square", axes=options.get("axes"))
     return paths
 
 
@@ -146,7 +148,7 @@ def test_every_read_path_augments_alike(stores, ndim, compression, io, target, m
     ids=str,
 )
 def test_every_orientation_that_was_asked_for_is_equally_likely(stores, size, augment, flips, turns, count):
-    dataset = pw.open(stores[len(size), "none"])
+    dataset = pw.open(stores[len(size), "square"])
     augment = pw.Augment(**augment) if isinstance(augment, dict) else augment
     images, plain = (
         next(dataset.patches(size, target=None, augment=choice).batches(15 * count + 60))["image"]
@@ -156,6 +158,12 @@ def test_every_orientation_that_was_asked_for_is_equally_likely(stores, size, au
     assert set(seen) == combinations_of(size, flips, turns)
     assert len(seen) == count
     assert count == 1 or chisquare(list(seen.values())).pvalue > 1e-4
+
+
+@pytest.mark.parametrize(("augment", "count"), [(True, 2), (pw.Augment(turns="z"), 4)])
+def test_oblong_pixels_are_turned_by_quarters_only_on_request(volumes, augment, count):
+    images, plain = (next(volumes.patches(3, augment=one).batches(60))["image"] for one in (augment, False))
+    assert len(set(map(orientation_of, images, plain))) == count
 
 
 def test_the_orientation_is_independent_of_the_place(volumes):

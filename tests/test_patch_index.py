@@ -135,10 +135,10 @@ def test_every_class_of_a_full_mask_is_drawn_equally_often(tmp_path, axes, shape
     source, masks = write_npy(tmp_path / "a.npy", mask), write_npy(tmp_path / "m.npy", mask)
     dataset = pw.prepare(source, tmp_path / "out", axes=axes, masks=masks, patch=8)
 
-    samples = zarr.open_group(tmp_path / "out/versions" / dataset.version / "mask_samples", mode="r")
-    classes, weights = samples["class"][...], samples["weight"][...]
+    cells = zarr.open_group(tmp_path / "out/versions" / dataset.version / "mask_cells", mode="r")
+    classes, counts = cells["class"][...], cells["count"][...]
     assert len(classes) <= mask.size / 10_000
-    np.testing.assert_allclose(np.bincount(classes, weights), np.bincount(mask.ravel()), rtol=1e-5)
+    np.testing.assert_array_equal(np.bincount(classes, counts), np.bincount(mask.ravel()))
 
     batch = next(dataset.patches(sampler="balanced", length=2000, normalize=None).batches(2000))
     rarest = batch["image"].reshape(2000, -1).max(axis=1).astype(int)
@@ -150,5 +150,5 @@ def test_balanced_needs_a_class_in_the_selected_masks(tmp_path):
     masks = write_npy(tmp_path / "m.npy", np.arange(2).repeat(64).reshape(2, 8, 8))
     dataset = pw.prepare(write_npy(tmp_path / "a.npy", np.zeros((2, 8, 8))), tmp_path / "out", axes="nyx", masks=masks)
     assert dataset.select([1]).patches(sampler="balanced")[0]["item"] == 0
-    with pytest.raises(pw.OptionError, match="needs points or masks with a class"):
+    with pytest.raises(pw.OptionError, match="needs points, masks or labels with a class"):
         dataset.select([0]).patches(sampler="balanced")

@@ -229,6 +229,9 @@ def test_dropping_a_dataset_unmaps_it(tmp_path, rng):
     [
         (lambda ds: ds["unlabeled"], KeyError, "did you mean 'unlabelled'"),
         (lambda ds: ds[3], IndexError, "no item 3 among 3"),
+        (lambda ds: ds.select([True, False]), ValueError, "flatnonzero"),
+        (lambda ds: ds.patches()[:2], ValueError, "one sample"),
+        (lambda ds: ds.images(True), ValueError, "whole number"),
         (lambda ds: ds.select([]), ValueError, "at least one"),
         (lambda ds: ds[0].read((1, 2), 4), ValueError, "3D"),
         (lambda ds: ds[0].read(0.5, 4), ValueError, "whole number"),

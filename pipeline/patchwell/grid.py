@@ -25,7 +25,7 @@ def whole_number(name: str, value: int, least: int) -> int:
 def per_axis(name: str, value: Sides, ndim: int, *, positive: bool = True) -> tuple[int, ...]:
     """One whole number for each axis, from one number or from `ndim` of them."""
     given = np.asarray(value, dtype=object).ravel().tolist()
-    if len(given) not in (1, ndim) or not all(isinstance(side, Integral) for side in given):
+    if len(given) not in (1, ndim) or not all(type(side) is not bool and isinstance(side, Integral) for side in given):
         axes = ", ".join("zyx"[-ndim:])
         raise OptionError(f"{name}={value!r}: the items are {ndim}D, so give one whole number or {ndim} ({axes})")
     if positive and min(given) < 1:

@@ -74,5 +74,5 @@ def _measure(grid: Grid, room: _Room, workers: Workers, job: tuple[Part, Integer
     found = index_of(
         part, rows, grid, workers.each_number(partial(tally_shard, part, rows, grid, tick), len(part.shards))
     )
-    room.take(int(found.mask_counts.start[-1]) * _BYTES_A_COUNT - sum(taken))
+    room.take(int(found.mask_counts.start[-1] + found.mask_cells.start[-1]) * _BYTES_A_COUNT - sum(taken))
     return found

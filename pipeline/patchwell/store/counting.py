@@ -1,7 +1,5 @@
 """The compiled loops behind the patch index."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,8 +7,6 @@ from patchwell.compiled import kernel
 from patchwell.store.ragged import Integers
 
 Spans = tuple[Integers, Integers, Integers]
-
-_GOLDEN = 0.6180339887498949
 
 
 @kernel
@@ -75,27 +71,14 @@ def _add_run(ids: NDArray[np.int32], tally: Integers, seen: Integers, kinds: int
 
 
 @kernel
-def sample_voxels(ids: NDArray[np.int32], quota: int) -> tuple[Integers, NDArray[Any], NDArray[np.float32]]:
-    """About `quota` flat positions, shared equally among the classes but 0, with at least one of each.
-
-    Each class's voxels are cut into equal stretches, and one of each stands for it. Also returns their classes,
-    and the number of voxels that each stands for.
-    """
-    flat = ids.reshape(-1)
-    counts = np.zeros(flat.max() + 1, np.int64)
-    for kind in flat:
-        if kind:
-            counts[kind] += 1
-    wanted = np.minimum(counts, max(quota // max(int(np.count_nonzero(counts)), 1), 1))
-    passed, taken, positions = np.zeros_like(counts), np.zeros_like(counts), np.empty(wanted.sum(), np.int64)
-    due, firsts = counts // np.maximum(2 * wanted, 1), np.cumsum(wanted) - wanted
-    for position, kind in enumerate(flat):
-        if kind:
-            if passed[kind] >= due[kind] and taken[kind] < wanted[kind]:
-                positions[firsts[kind] + taken[kind]] = position
-                taken[kind] += 1
-                # The same place in every stretch would line the samples up along a box's edge.
-                due[kind] = int((taken[kind] + taken[kind] * _GOLDEN % 1) * counts[kind] / wanted[kind])
-            passed[kind] += 1
-    classes = flat[positions]
-    return positions, classes, (counts[classes] / wanted[classes]).astype(np.float32)
+def nth_voxel(ids: NDArray[np.int32], kind: int, share: float) -> int:
+    """The flat position of the voxel that lies at this share of those of a class, or -1 if there is none."""
+    flat, count = ids.reshape(-1), 0
+    for at in range(len(flat)):
+        count += flat[at] == kind
+    left = int(share * count)
+    for at in range(len(flat)):
+        left -= flat[at] == kind
+        if left < 0:
+            return at
+    return -1

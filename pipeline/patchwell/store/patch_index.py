@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
-from patchwell.geometry import Box, Triple, triple
+from patchwell.geometry import Box, Triple, ceil_div, round_up, triple
 from patchwell.grid import Grid
 from patchwell.points import inside, nearest_voxels
-from patchwell.store.counting import count_in_patches, sample_voxels
+from patchwell.store.counting import count_in_patches
 from patchwell.store.images import Image
 from patchwell.store.layout import Layout
 from patchwell.store.parts import Part
@@ -22,10 +21,8 @@ from patchwell.store.voxels import VoxelReader
 _BOX_VALUES = 2**19
 # After this many, the tallies so far are joined and reported.
 _REPORTED_VALUES = 2**21
-# The sampling index has a voxel for so many of a mask's, and about so many for a mask at most.
-_VOXELS_A_SAMPLE = 2**14
-_SAMPLES_A_MASK = 2**13
-_LEAST_SAMPLES_A_BOX = 4
+# Unlike patches, cells don't overlap. One is small enough to be read for each sample that is drawn from it.
+_CELLS: dict[int, Triple] = {3: (32, 32, 64), 2: (1, 256, 256)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +33,8 @@ class VoxelIndex:
     patches: Ragged
     # patch, class, count: for the classes but 0 that a patch has.
     mask_counts: Ragged
-    # voxel, class, weight: a few of each class's voxels, each standing for `weight` of them.
-    mask_samples: Ragged
+    # cell, class, count: the same by cell, to draw a class's voxels from.
+    mask_cells: Ragged
 
     @classmethod
     def joined(cls, pieces: Sequence[tuple[Integers, "VoxelIndex"]]) -> "VoxelIndex":
@@ -56,19 +53,18 @@ class Tally:
 
     # item, patch, class, voxels
     counts: Integers
-    # item, z, y, x, class
-    samples: Integers
-    weights: NDArray[np.float32]
+    # item, cell, class, voxels
+    cells: Integers
 
     @classmethod
     def joined(cls, tallies: Sequence["Tally"]) -> "Tally":
         if len(tallies) == 1:
             return tallies[0]
-        counts, samples, weights = map(np.concatenate, zip(*(vars(one).values() for one in tallies), strict=True))
-        return cls(_summed(counts), samples, weights)
+        tables = zip(*(vars(one).values() for one in tallies), strict=True)
+        return cls(*(_summed(np.concatenate(table)) for table in tables))
 
-
-_NO_SAMPLES = np.empty((0, 5), np.int64), np.empty(0, np.float32)
+    def __len__(self) -> int:
+        return len(self.counts) + len(self.cells)
 
 
 def _summed(counts: Integers) -> Integers:
@@ -98,10 +94,10 @@ def tally_shard(part: Part, rows: Integers, grid: Grid, tick: Callable[[int, int
             tallies.append(_tally_box(reader, part, item, row, extent, box, grid))
             read += box.voxels
             if read * part.storage.channels >= _REPORTED_VALUES:
-                tick(read, sum(len(one.counts) for one in tallies))
+                tick(read, sum(map(len, tallies)))
                 done.append(Tally.joined(tallies))
                 tallies, read = [], 0
-    tick(read, sum(len(one.counts) for one in tallies))
+    tick(read, sum(map(len, tallies)))
     return Tally.joined(done + tallies)
 
 
@@ -115,22 +111,30 @@ def _boxes(part: Part, extent: Triple, number: int) -> Sequence[Box]:
 
 
 def _tally_box(reader: VoxelReader, part: Part, item: int, row: int, extent: Triple, box: Box, grid: Grid) -> Tally:
-    samples, weights = _NO_SAMPLES
     if part.storage.is_mask:
         ids = reader.class_ids(part, row, box)
-        quota = box.voxels // max(_VOXELS_A_SAMPLE, math.prod(extent) // _SAMPLES_A_MASK)
-        positions, classes, weights = sample_voxels(ids, max(quota, _LEAST_SAMPLES_A_BOX))
-        samples = np.empty((len(positions), 5), np.int64)
-        samples[:, 0], samples[:, 4] = item, classes
-        samples[:, 1:4] = np.transpose(np.unravel_index(positions, box.shape)) + box.start
     else:
         thresholds = part.column("threshold")[row].astype(np.float32)
         ids = np.logical_or.reduce(reader.values(part, row, box) > thresholds[:, None, None, None]).astype(np.int32)
-    starts, first, steps = _touching(grid, extent, box)
-    found = count_in_patches(ids, starts, triple(grid.size))
-    found[:, 2] = first + found[:, :3] @ steps
-    found[:, 1] = item
-    return Tally(found[:, 1:], samples, weights)
+
+    def counted(grid: Grid, extent: Triple) -> Integers:
+        starts, first, steps = _touching(grid, extent, box)
+        found = count_in_patches(ids, starts, triple(grid.size))
+        found[:, 2] = first + found[:, :3] @ steps
+        found[:, 1] = item
+        return found[:, 1:]
+
+    counts, cell = counted(grid, extent), _CELLS[part.storage.ndim]
+    if not part.storage.is_mask:
+        return Tally(counts, counts[:0])
+    return Tally(counts, counted(Grid(cell, cell), triple(map(round_up, extent, cell))))
+
+
+def cell_box(mask: Part, row: int, number: int) -> Box:
+    """Cells are numbered in C order, and cut short at the item's far edges."""
+    cell, extent = _CELLS[mask.storage.ndim], mask.extent(row)
+    start = np.multiply(np.unravel_index(number, triple(map(ceil_div, extent, cell))), cell)
+    return Box(triple(start), triple(np.minimum(cell, extent - start)))
 
 
 @lru_cache(maxsize=256)
@@ -146,25 +150,20 @@ def _touching(grid: Grid, extent: Triple, box: Box) -> tuple[tuple[Integers, Int
 
 
 def index_of(part: Part, rows: Integers, grid: Grid, shards: Sequence[Tally]) -> VoxelIndex:
-    tally, ndim = Tally.joined(shards), part.storage.ndim
+    tally = Tally.joined(shards)
     lengths = grid.counts(part.column("shape")[rows]).prod(axis=1)
     items, patches, _, voxels = tally.counts.T
     filled = np.bincount((lengths.cumsum() - lengths)[items] + patches, voxels, lengths.sum())
-    samples: Columns = {
-        "voxel": tally.samples[:, 4 - ndim : 4].astype(np.int32),
-        "class": tally.samples[:, 4].astype(np.uint16),
-        "weight": tally.weights,
-    }
     return VoxelIndex(
         Ragged.of(lengths, foreground=(filled / math.prod(grid.size)).astype(np.float32)),
         _counts_table(tally.counts if part.storage.is_mask else tally.counts[:0], len(rows)),
-        Ragged.of(np.bincount(tally.samples[:, 0], minlength=len(rows)), **samples),
+        _counts_table(tally.cells, len(rows), "cell"),
     )
 
 
-def _counts_table(counts: Integers, items: int) -> Ragged:
+def _counts_table(counts: Integers, items: int, by: str = "patch") -> Ragged:
     columns: Columns = {
-        "patch": counts[:, 1].astype(np.int32),
+        by: counts[:, 1].astype(np.int32),
         "class": counts[:, 2].astype(np.uint16),
         "count": counts[:, 3],
     }

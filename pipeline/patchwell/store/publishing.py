@@ -118,7 +118,7 @@ def _columns(contents: Contents) -> Columns:
         **index.patches.as_table("index"),
         "index/origin": contents.grid.all_origins(shapes),
         **index.mask_counts.as_table("mask_counts"),
-        **index.mask_samples.as_table("mask_samples"),
+        **index.mask_cells.as_table("mask_cells"),
     }
     for role, given in contents.places.items():
         places = given.tidied()

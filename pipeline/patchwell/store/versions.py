@@ -174,7 +174,7 @@ class Version:
         return VoxelIndex(
             Ragged.read(self.column, "index", "foreground"),
             Ragged.read(self.column, "mask_counts", "patch", "class", "count"),
-            Ragged.read(self.column, "mask_samples", "voxel", "class", "weight"),
+            Ragged.read(self.column, "mask_cells", "cell", "class", "count"),
         )
 
     @property

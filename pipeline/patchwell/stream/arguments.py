@@ -1,16 +1,35 @@
 """Checks that the arguments of several calls share."""
 
+import operator
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, SupportsIndex
 
-from patchwell.errors import OptionError
+import numpy as np
+
+from patchwell.errors import MissingItemError, OptionError
 
 
 def share(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= 1:
         raise OptionError(f"{name}={value!r}: must be a share, from 0 to 1")
     return float(value)
+
+
+def flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise OptionError(f"{name}={value!r}: expected True or False")
+    return bool(value)
+
+
+def position_in(length: int, key: SupportsIndex, noun: str, where: str = "") -> int:
+    """Negative ones count from the end. True and False aren't taken for 1 and 0."""
+    if isinstance(key, bool | np.bool_) or not isinstance(key, SupportsIndex):
+        hint = "; np.flatnonzero turns a mask into positions" if isinstance(key, bool | np.bool_) else ""
+        raise OptionError(f"{where}{key!r} is not the position of one {noun}{hint}")
+    if not -length <= (position := operator.index(key)) < length:
+        raise MissingItemError(f"{where}there is no {noun} {position} among {length:,}")
+    return position % length
 
 
 def one_of(name: str, value: Any, choices: Sequence[str | None]) -> None:

@@ -10,6 +10,7 @@ from patchwell.errors import OptionError
 from patchwell.geometry import Triple, triple
 from patchwell.store.ragged import Integers
 from patchwell.stream.randomness import Draws, Purpose
+from patchwell.stream.selection import Selection
 
 Axes = str | Sequence[str] | bool | None
 
@@ -31,22 +32,30 @@ class Augment:
 class Turner:
     flips: str
     turns: str
+    # False where a quarter turn about z would stretch what it shows.
+    quarters: bool
 
     @classmethod
-    def checked(cls, augment: Augment | bool | None, ndim: int) -> "Turner | None":
+    def checked(cls, augment: Augment | bool | None, selection: Selection) -> "Turner | None":
         if not isinstance(augment, Augment | bool | None):
             raise OptionError(f"augment={augment!r}: expected True, False or a pw.Augment; a function is a `transform`")
         if not augment:
             return None
-        wanted = augment if isinstance(augment, Augment) else Augment()
+        wanted, ndim = augment if isinstance(augment, Augment) else Augment(), selection.ndim
         # Molecules are chiral, and the missing wedge lies along z.
         flips = _axes("flips", wanted.flips, "zyx"[-ndim:], usual="" if ndim == 3 else "x")
-        return cls(flips, _axes("turns", wanted.turns, "zyx" if ndim == 3 else "z", usual="z" if ndim == 3 else ""))
+        turns = _axes("turns", wanted.turns, "zyx" if ndim == 3 else "z", usual="z" if ndim == 3 else "")
+        return cls(flips, turns, wanted.turns is not None or not turns or _has_square_pixels(selection))
 
     def draw(self, draws: Draws, size: Triple) -> Integers:
         """Each sample's orientation, as `Canvas` takes it."""
-        every = _orientations(self.flips, self.turns, size)
+        every = _orientations(self, size)
         return np.asarray(every[draws.below(Purpose.ORIENTATION, len(every))])
+
+
+def _has_square_pixels(selection: Selection) -> bool:
+    spacings = selection.version.images.take(selection.rows).column("spacing")
+    return np.allclose(spacings[:, -2], spacings[:, -1], rtol=0.01, atol=0)
 
 
 def _axes(name: str, given: Axes, allowed: str, usual: str) -> str:
@@ -59,12 +68,13 @@ def _axes(name: str, given: Axes, allowed: str, usual: str) -> str:
 
 
 @lru_cache(maxsize=64)
-def _orientations(flips: str, turns: str, size: Triple) -> Integers:
+def _orientations(turner: Turner, size: Triple) -> Integers:
     """All that the flips and turns can combine to."""
-    moves = [triple(-at if letter == axis else at for at, letter in enumerate("zyx", 1)) for axis in flips]
-    for axis in turns:
+    moves = [triple(-at if letter == axis else at for at, letter in enumerate("zyx", 1)) for axis in turner.flips]
+    for axis in turner.turns:
         move, (one, other) = list(_UNMOVED), (at for at, letter in enumerate("zyx") if letter != axis)
-        move[one], move[other] = (other + 1, -one - 1) if size[one] == size[other] else (-one - 1, -other - 1)
+        by_quarters = turner.quarters and size[one] == size[other]
+        move[one], move[other] = (other + 1, -one - 1) if by_quarters else (-one - 1, -other - 1)
         moves.append(triple(move))
     found = [_UNMOVED]
     for before in found:

@@ -1,6 +1,5 @@
 """Bags for multiple-instance learning: all the patches of one item, read a few at a time."""
 
-import operator
 from collections.abc import Iterator
 from typing import SupportsIndex
 
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from patchwell.errors import MissingItemError, OptionError
 from patchwell.grid import Grid, whole_number
 from patchwell.store.ragged import Integers
-from patchwell.stream.arguments import share
+from patchwell.stream.arguments import flag, position_in, share
 from patchwell.stream.buffers import BufferPool
 from patchwell.stream.cutting import Cutter
 from patchwell.stream.index_table import image_foreground
@@ -37,6 +36,7 @@ class Bag:
         self.valid = valid
         #: (N, ndim): each patch's first voxel.
         self.origins = bags._origins(item)
+        self.origins.flags.writeable = False
 
     def __repr__(self) -> str:
         return f"<Bag {self.id!r}: {len(self):,} patches>"
@@ -74,7 +74,9 @@ class Bags:
         self._cutter, self._grid, self._seed = cutter, grid, whole_number("seed", seed, least=0)
         least = np.finfo(np.float32).tiny if min_foreground is None else share("min_foreground", min_foreground)
         self._min_foreground = np.float32(least)
-        self._order = Order(len(self), len(self), cutter.selection.side == "train" if shuffle is None else shuffle)
+        self._order = Order(
+            len(self), len(self), cutter.selection.side == "train" if shuffle is None else flag("shuffle", shuffle)
+        )
         self._epoch = self._next_epoch = 0
         # A bit for each patch of the items seen so far, since finding them may take a pass over the voxels.
         self._kept: dict[int, NDArray[np.uint8]] = {}
@@ -90,10 +92,7 @@ class Bags:
         return self.deal()
 
     def __getitem__(self, item: SupportsIndex) -> Bag:
-        position = operator.index(item)
-        if not -len(self) <= position < len(self):
-            raise MissingItemError(f"there is no bag {position} among {len(self):,}")
-        return Bag(self, position % len(self), self._epoch, valid=True)
+        return Bag(self, position_in(len(self), item, "bag"), self._epoch, valid=True)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that indexing augments for, and that the next pass takes."""

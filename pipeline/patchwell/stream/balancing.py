@@ -8,9 +8,11 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.errors import OptionError
+from patchwell.errors import DatasetError, OptionError
 from patchwell.points import inside, nearest_voxels
 from patchwell.quantiles import Floats
+from patchwell.store.counting import nth_voxel
+from patchwell.store.patch_index import cell_box
 from patchwell.store.ragged import Integers
 from patchwell.stream.randomness import Draws, Purpose
 from patchwell.stream.samplers import RandomSampler, Room, Spots
@@ -22,28 +24,31 @@ Weights = Mapping[str, float] | Mapping[int, float]
 
 @dataclass(frozen=True)
 class Members:
-    """The points, mask voxels or items of every class."""
+    """The points, the cells of masks, or the items of every class."""
 
     names: tuple[str, ...]
     classes: Integers
     items: Integers
-    # How many of its class each stands for.
-    sizes: Floats
+    # The voxels of its class that a cell has, and else 1.
+    sizes: Integers
+    # A cell's number in its item or else -1, and a point's nearest voxel.
+    cells: Integers
     voxels: Integers
 
     @classmethod
     def of_voxels(cls, selection: Selection, usable: NDArray[np.bool_]) -> "Members":
         version = selection.version
-        samples = version.index.mask_samples.take(selection.rows)
-        columns = [samples.owners, *samples.columns.values()]
+        cells = version.index.mask_cells.take(selection.rows)
+        columns = [cells.owners, *cells.columns.values(), np.zeros((cells.start[-1], selection.ndim), np.int32)]
         if "points" in version.tables:
             points = version.all_points.take(selection.rows)
             owners, (coords, ids) = points.owners, points.columns.values()
             within = inside(coords, selection.shapes[owners])
-            more = owners[within], nearest_voxels(coords[within]), ids[within], np.ones(within.sum())
+            ones = np.ones(within.sum(), np.int32)
+            more = owners[within], -ones, ids[within], ones, nearest_voxels(coords[within])
             columns = list(map(np.concatenate, zip(columns, more, strict=True)))
-        items, voxels, classes, sizes = (column[usable[columns[0]]] for column in columns)
-        return cls(version.classes, classes.astype(np.int64), items, sizes, voxels)
+        items, numbers, classes, sizes, voxels = (column[usable[columns[0]]] for column in columns)
+        return cls(version.classes, classes, items, sizes, numbers, voxels)
 
     @classmethod
     def of_items(cls, selection: Selection, usable: NDArray[np.bool_]) -> "Members":
@@ -56,7 +61,20 @@ class Members:
         else:
             held = cls.of_voxels(selection, usable)
             names, (items, classes) = held.names, np.unique([held.items, held.classes], axis=1)
-        return cls(names, classes, items, np.ones(len(items)), np.empty((len(items), 0), np.int64))
+        ones = np.ones(len(items), np.int64)
+        return cls(names, classes, items, ones, -ones, np.empty((len(items), 0), np.int64))
+
+    def voxels_of(self, drawn: Integers, shares: Floats, selection: Selection) -> Integers:
+        """A cell is read for its voxel, so that every voxel of a mask can be drawn and none need be listed."""
+        voxels = self.voxels[drawn].astype(np.int64)
+        for at in np.flatnonzero(self.cells[drawn] >= 0).tolist():
+            mask, row = selection.version.masks[selection.rows[self.items[drawn[at]]]]
+            box = cell_box(mask, row, self.cells[drawn[at]])
+            position = nth_voxel(selection.reader.class_ids(mask, row, box), int(self.classes[drawn[at]]), shares[at])
+            if position < 0:
+                raise DatasetError(f"{mask.folder}: it is damaged (it lacks a class that the index has for it)")
+            voxels[at] = np.add(np.unravel_index(position, box.shape), box.start)[-selection.ndim :]
+        return voxels
 
 
 @dataclass(frozen=True)
@@ -130,6 +148,7 @@ class BalancedItems:
 class BalancedVoxels:
     """Near a border the patch moves inward, so the points there are drawn as often as the others."""
 
+    selection: Selection
     background: RandomSampler
     background_share: float
     lottery: Lottery
@@ -145,7 +164,8 @@ class BalancedVoxels:
         drawn = self.lottery.draw(draws)
         items, margin = self.members.items[drawn], (self.size * (1 - self.jitter) / 2).astype(np.int64)
         within = margin + draws.below(Purpose.JITTER, [np.maximum(self.size - 2 * margin, 1)])
-        origins = np.minimum(np.maximum(self.members.voxels[drawn] - within, 0), self.background.room.last[items])
+        voxels = self.members.voxels_of(drawn, draws.uniform(Purpose.VOXEL)[:, 0], self.selection)
+        origins = np.minimum(np.maximum(voxels - within, 0), self.background.room.last[items])
         anywhere = self.background.place(draws)
         blind = draws.uniform(Purpose.BACKGROUND) < self.background_share
         return Spots(np.where(blind[:, 0], anywhere.items, items), np.where(blind, anywhere.origins, origins))

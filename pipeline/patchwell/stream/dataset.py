@@ -1,6 +1,5 @@
 """A prepared dataset, or a selection of its items."""
 
-import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal, SupportsIndex
@@ -12,6 +11,7 @@ from patchwell.errors import MissingItemError, OptionError
 from patchwell.grid import Grid, Sides, per_axis
 from patchwell.lazy import lazy_property
 from patchwell.stats import Stats
+from patchwell.stream.arguments import flag, only_for, position_in
 from patchwell.stream.augmenting import Augment, Turner
 from patchwell.stream.bags import Bags
 from patchwell.stream.balancing import Weights
@@ -157,6 +157,7 @@ class Dataset:
         targeting = Targeting(target, radius, max_points, target_dtype, paired_stats)
         made, usable = targeting.settled(selection, grid.size, cutter.normaliser)
         name = sampler or ("grid" if selection.side == "val" else "random")
+        only_for("sampler='grid', or to set the default `length`", name == "grid" or length is None, stride=stride)
         sampling = Sampling(selection, usable, name, length, shuffle, weights)
         return Patches(
             replace(cutter, target=made), sampling.of_patches(grid, background, jitter, min_foreground), seed
@@ -235,7 +236,8 @@ class Dataset:
             selection.warn(f"{selection.names(without)}: without a label, so `select` the others to train on labels")
         normaliser = Normaliser.checked(selection, normalize, percentiles, windows)
         hook = None if transform is None else Hook.checked(transform)
-        return Cutter(selection, size, normaliser, Turner.checked(augment, selection.ndim), channels_last, hook=hook)
+        turner = Turner.checked(augment, selection)
+        return Cutter(selection, size, normaliser, turner, flag("channels_last", channels_last), hook=hook)
 
     @lazy_property
     def _positions(self) -> dict[str, int]:
@@ -248,10 +250,7 @@ class Dataset:
                     f"{self._version.root}: there is no item {key!r}{suggestion(key, self.ids[:1000])}"
                 )
             return int(self._rows[self._positions[key]])
-        position = operator.index(key)
-        if not -len(self) <= position < len(self):
-            raise MissingItemError(f"{self._version.root}: there is no item {position} among {len(self):,}")
-        return int(self._rows[position])
+        return int(self._rows[position_in(len(self), key, "item", f"{self._version.root}: ")])
 
     def _grid(self, size: Sides | None, stride: Sides | None) -> Grid:
         stored = self._version.grid

@@ -50,8 +50,8 @@ class Normaliser:
                 raise OptionError(f"`windows` takes the place of normalize={mode!r}; give only one of them")
             return cls("windows", _ranges("windows", windows, "[(-1000, 400), (-160, 240)]"), dataset)
         ranges = _ranges("percentiles", _PERCENTILES if percentiles is None else percentiles, "(0.5, 99.5)")
-        if len(ranges) > 1 or ranges.min() < 0 or ranges.max() > 100:
-            raise OptionError(f"percentiles={percentiles!r}: expected two between 0 and 100")
+        if len(ranges) > 1 or ranges.min() < 0 or not 1 < ranges.max() <= 100:
+            raise OptionError(f"percentiles={percentiles!r}: expected two between 0 and 100, such as (0.5, 99.5)")
         # Tomograms each have an arbitrary scale of their own, while a photo's brightness and CT's units mean something.
         arbitrary = selection.ndim == 3 and not version.calibrated
         return cls(("item" if arbitrary else "dataset") if mode == "auto" else mode, ranges, dataset)

@@ -18,7 +18,7 @@ from patchwell.stream.selection import Selection
 from patchwell.units import ANGSTROMS, VOXEL, Length
 from patchwell.wording import some, suggestion
 
-Radius = str | Mapping[str, str]
+Radius = str | Mapping[str, str] | Mapping[int, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +89,9 @@ def _with_z(rows: NDArray[Any], z: float) -> NDArray[Any]:
 
 def _radii(selection: Selection, present: list[int], radius: Radius | None) -> dict[int, Length]:
     version = selection.version
+    if isinstance(radius, Mapping):
+        names = dict[object, str](enumerate(version.classes))
+        radius = {names.get(key, str(key)): length for key, length in radius.items()}
     try:
         given = {} if radius is None else parse_radii(radius)
     except ValueError as error:

@@ -1,6 +1,5 @@
 """Patches one at a time, and in batches."""
 
-import operator
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -10,8 +9,9 @@ from typing import SupportsIndex
 import numpy as np
 import xxhash
 
-from patchwell.errors import MissingItemError, OptionError
+from patchwell.errors import OptionError
 from patchwell.grid import whole_number
+from patchwell.stream.arguments import position_in
 from patchwell.stream.buffers import BufferPool
 from patchwell.stream.cuts import Batch
 from patchwell.stream.cutting import Cutter
@@ -42,7 +42,7 @@ class Patches:
         return self._sampler.length
 
     def __iter__(self) -> Iterator[Sample]:
-        return (self[sample] for sample in range(len(self)))
+        return (self.__getitems__([sample])[0] for sample in range(len(self)))
 
     def __getitem__(self, sample: SupportsIndex) -> Sample:
         """`image`, `item` and `origin`, and any `target`, `count` and `label`, in the epoch that was last set."""
@@ -53,8 +53,8 @@ class Patches:
         varies = not self._in_order or self._cutter.turner
         if varies and 0 in samples and self._epoch.begin_pass() == 2:
             self._selection.warn(
-                "this pass has the same samples as the last; call patches.set_epoch(epoch) before each pass of a "
-                "DataLoader, or use patchwell.torch.loader"
+                "this pass has the same samples as the last; call patches.set_epoch(epoch) before each pass, "
+                "or use `batches` or patchwell.torch.loader"
             )
         return self._samples(samples)
 
@@ -103,10 +103,8 @@ class Patches:
                 self._selection.reader.release()
 
     def _samples(self, samples: Sequence[SupportsIndex]) -> list[Sample]:
-        positions = np.array([operator.index(sample) for sample in samples], np.int64)
-        for position in positions[(positions < -len(self)) | (positions >= len(self))].tolist():
-            raise MissingItemError(f"there is no sample {position} among {len(self):,}")
-        draws = Draws(self._seed, self._epoch.get(), positions % len(self))
+        positions = np.array([position_in(len(self), sample, "sample") for sample in samples], np.int64)
+        draws = Draws(self._seed, self._epoch.get(), positions)
         return self._cutter.samples(self._sampler.place(draws), draws, _FRESH)
 
     # What follows serves the adapters too.

@@ -26,6 +26,7 @@ class Purpose(IntEnum):
     ORDER = 6
     ORIENTATION = 7
     TRANSFORM = 8
+    VOXEL = 9
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from patchwell.errors import OptionError
 from patchwell.grid import Grid, whole_number
 from patchwell.store.ragged import Integers
-from patchwell.stream.arguments import one_of, only_for, share
+from patchwell.stream.arguments import flag, one_of, only_for, share
 from patchwell.stream.balancing import BalancedItems, BalancedVoxels, Lottery, Members, Weights
 from patchwell.stream.index_table import voxel_index
 from patchwell.stream.samplers import GridSampler, ItemSampler, Order, RandomSampler, Room, Sampler
@@ -59,6 +59,7 @@ class Sampling:
         # An item without a pick list may be full of particles, so it is no background.
         labelled = self.usable & (version.has_points | version.masks.found)[selection.rows]
         return BalancedVoxels(
+            selection,
             RandomSampler(length, room, (shapes.prod(axis=1) * labelled).cumsum()),
             share("background", _BACKGROUND_SHARE if background is None else background),
             Lottery.among(members, self.weights, selection),
@@ -101,4 +102,6 @@ class Sampling:
         count = total if kept is None else len(kept)
         if (length := self._length(count)) > count:
             raise OptionError(f"length={length}: the grid has only {count:,} {things}")
-        return Order(length, count, self.selection.side != "val" if self.shuffle is None else bool(self.shuffle), kept)
+        return Order(
+            length, count, self.selection.side != "val" if self.shuffle is None else flag("shuffle", self.shuffle), kept
+        )

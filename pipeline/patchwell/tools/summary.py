@@ -78,7 +78,7 @@ def summarise(version: Version, most_items: int | None = None) -> Summary:
         compression.add(part.storage.compression)
     spacings = _commonest(np.column_stack([images.column("spacing"), images.column("unit")]))
     labels = np.empty(0) if version.labels is None else version.labels[~np.isnan(version.labels)]
-    samples = version.index.mask_samples.columns
+    cells = version.index.mask_cells.columns
     has_masks, has_points = "mask" in version.tables, "points" in version.tables
     return Summary(
         path=str(version.root),
@@ -103,7 +103,7 @@ def summarise(version: Version, most_items: int | None = None) -> Summary:
         stride=version.grid.stride,
         patches=int(version.grid.counts(version.shapes).prod(axis=1).sum()),
         points=_by_class(version.classes, version.all_points.columns["classes"], 1) if has_points else {},
-        mask_voxels=_by_class(version.classes, samples["class"], 1, samples["weight"]) if has_masks else {},
+        mask_voxels=_by_class(version.classes, cells["class"], 1, cells["count"]) if has_masks else {},
         labels=_by_class(version.label_classes, labels.astype(np.int64), 0) if version.label_classes else {},
         labelled=len(labels),
         paired=int(version.paired.found.sum()),
