@@ -7,9 +7,10 @@ import patchwell as pw
 from patchwell.tools.simulate import simulate_tomograms
 
 ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("preparing", "streaming", "training", "frameworks", "format"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/preparing.md", "docs/streaming.md", "docs/format.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     simulate_tomograms(tmp_path / "tomograms", 2, (64, 80, 80)).rename("picks.csv")
