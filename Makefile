@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.runtime
 	$(BIN)/patchwell demo
 
+# A file's tests stay on one worker, so that the datasets they share are prepared once.
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -21,11 +22,12 @@ bench: $(VENV)/.runtime
 	$(BIN)/python benchmarks/stacks.py
 
 # Resolves afresh, so run it with the oldest Python supported: its pins then suit the newer ones too.
+# Local version labels are cut, since they name a build that an index may not have.
 lock:
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
-	$(PYTHON) -m venv "$$scratch" && "$$scratch/bin/pip" install --quiet --editable '.[dev]' && \
+	$(PYTHON) -m venv "$$scratch" && "$$scratch/bin/pip" install --quiet --no-compile --editable '.[dev]' && \
 	{ echo '# The development environment. Written by `make lock`.'; \
-	  "$$scratch/bin/pip" freeze --exclude-editable; } > constraints.txt
+	  "$$scratch/bin/pip" freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Patchwell needs Python 3.11 or newer: make PYTHON=python3.11")'
@@ -36,7 +38,8 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
+# Most of the frameworks' modules are never imported, so compiling them all would be wasted.
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	@echo "Installing Patchwell and its development tools into $(VENV); this takes a minute or two."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@echo "Installing Patchwell and its development tools into $(VENV); this takes a few minutes."
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@ $(VENV)/.runtime
