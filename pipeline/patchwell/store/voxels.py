@@ -197,9 +197,10 @@ def _from_picture(
 
 
 def _files_allowed() -> int:
-    """The trainer needs some too."""
+    """The trainer needs some too. The rest is room for those that threads still hold after they were evicted."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return _MOST_OPEN_FILES if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_OPEN_FILES)
+    most = _MOST_OPEN_FILES if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_OPEN_FILES)
+    return most - min(most // 2, 6 * _FEW_OPEN_FILES)
 
 
 @cache
