@@ -1,11 +1,15 @@
 import json
 import os
+import secrets
 import tempfile
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+from serving import moto_server
 
 # Before Prefect is imported: no user settings, and nothing that contacts another host.
 _PREFECT_HOME = tempfile.TemporaryDirectory(prefix="patchwell-tests-")
@@ -39,6 +43,26 @@ def real():
 def manifest(real):
     entries = json.loads((real / "manifest.json").read_text())["entries"]
     return {entry["path"]: entry["expected"] for entry in entries}
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """moto's server in a process of its own, and the environment that leads this and child processes to it."""
+    with moto_server() as environment, pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield environment["AWS_ENDPOINT_URL"]
+
+
+@pytest.fixture
+def bucket(s3_server, tmp_path, monkeypatch):
+    """The URL of a new, empty bucket."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    name = f"bucket-{secrets.token_hex(4)}"
+    fsspec.filesystem("s3").mkdir(name)
+    return f"s3://{name}"
 
 
 @pytest.fixture

@@ -1,8 +1,22 @@
 """Every error that Patchwell raises on purpose."""
 
+import errno
+
+_PASSING = {
+    *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.EINTR, errno.EMFILE, errno.ENFILE),
+    *(errno.ENETDOWN, errno.ENETRESET, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN),
+}
+# Network clients raise types of their own, of libraries that may not be installed.
+_PASSING_NAMES = {"ConnectionError", "ClientConnectionError", "ClientPayloadError", "HTTPClientError", "TimeoutError"}
+
 
 class PatchwellError(Exception):
     """The base class. The message names the file, the cause and any option that mends it."""
+
+    def __init__(self, message: str, *, passing: bool = False) -> None:
+        super().__init__(message)
+        # The cause lies in a disk or a network and not in the data, so trying again may help.
+        self.passing = passing
 
 
 class OptionError(PatchwellError, ValueError):
@@ -13,8 +27,16 @@ class SourceError(PatchwellError):
     """An input file is missing, damaged or ambiguous."""
 
 
+class UnsettledError(SourceError):
+    """Nothing can be done until files that are still being written have settled."""
+
+
 class DatasetError(PatchwellError):
     """A dataset can't be read or written."""
+
+
+class BusyError(DatasetError):
+    """Another run is writing the dataset."""
 
 
 class MissingItemError(PatchwellError, KeyError, IndexError):
@@ -23,3 +45,9 @@ class MissingItemError(PatchwellError, KeyError, IndexError):
     def __str__(self) -> str:
         # KeyError would print the message in quotes.
         return str(self.args[0])
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether a system's or a network client's error is of a kind that may go away by itself."""
+    is_named = any(kind.__name__ in _PASSING_NAMES for kind in type(error).__mro__)
+    return is_named or (isinstance(error, OSError) and error.errno in _PASSING)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -21,7 +22,8 @@ from patchwell.errors import OptionError
 from patchwell.paths import StrPath, absolute_path
 from patchwell.radii import parse_radii
 from patchwell.text import listed, with_decimal_point
-from patchwell.units import SCANNER, Spacing, format_bytes, parse_bytes, unit_named
+from patchwell.units import SCANNER, Spacing, format_bytes, parse_bytes, parse_seconds, unit_named
+from patchwell.urls import refuse_credentials
 from patchwell.wording import suggestion
 
 LEAST_MEMORY = 400_000_000
@@ -84,6 +86,19 @@ def _memory(value: Any) -> int:
     return count
 
 
+def _duration(value: Any) -> str:
+    text = f"{value.total_seconds():f}s" if isinstance(value, timedelta) else str(value).strip()
+    parse_seconds(text)
+    return text
+
+
+def _address(text: str) -> str:
+    refuse_credentials(text)
+    if not re.fullmatch(r"(\w+://)?\S+:\d+|inproc://\S+", text):
+        raise ValueError("expected a Dask scheduler's address, such as tcp://10.0.0.5:8786")
+    return text
+
+
 def _percentiles(value: Any) -> tuple[float, float]:
     try:
         low, high = (float(with_decimal_point(bound)) for bound in listed(value))
@@ -114,6 +129,7 @@ _Globs = Annotated[tuple[str, ...], BeforeValidator(_globs, json_schema_input_ty
 _Names = Annotated[tuple[str, ...], BeforeValidator(_class_names, json_schema_input_type=str | list[str])]
 _Range = Annotated[tuple[float, float], BeforeValidator(_percentiles, json_schema_input_type=str | list[float])]
 _Bytes = Annotated[int, BeforeValidator(_memory, json_schema_input_type=int | str)]
+_Duration = Annotated[str, BeforeValidator(_duration, json_schema_input_type=str | int)]
 _Spacing = Annotated[str, BeforeValidator(_spacing)]
 _Path = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
 _Radii = Annotated[dict[str, str], BeforeValidator(parse_radii, json_schema_input_type=str | dict[str, str])]
@@ -192,9 +208,16 @@ class Options(BaseModel):
 
     memory: _Bytes = Field(default=1_000_000_000, description="Peak resident size while converting. Default: 1GB.")
     workers: PositiveInt | None = Field(default=None, description="Threads. Default: one a core, as memory allows.")
+    scheduler: Annotated[str, AfterValidator(_address)] | None = Field(
+        default=None, description="A Dask scheduler to convert on, such as tcp://10.0.0.5:8786. Default: threads here."
+    )
     on_error: Annotated[Literal["fail", "skip"], _AnyCase] = Field(
         default="fail", description="With bad inputs, publish nothing (fail) or the rest (skip). Default: fail."
     )
+    settle: _Duration = Field(
+        default="0", description="How long a file must be unchanged to be taken, such as 5min. Default: 0."
+    )
+    keep: _Duration = Field(default="30d", description="How long a replaced version stays readable. Default: 30d.")
     remove_missing: bool = Field(default=False, description="Drop stored items whose source is gone.")
 
     @model_validator(mode="before")

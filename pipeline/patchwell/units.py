@@ -28,6 +28,8 @@ _SPELLINGS = {
     **dict.fromkeys(("vox", "voxel", "px", "pix", "pixel"), VOXEL),
 }
 _LENGTH = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)")
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800}
+_SHORT_TIMES = {"secs": "s", "mins": "m", "hr": "h", "hrs": "h"}
 _DECIMAL_PREFIXES = ("", "k", "M", "G", "T")
 
 
@@ -102,6 +104,16 @@ def parse_bytes(text: str) -> int:
         raise ValueError("expected a size such as 1GB or 512MiB")
     power = " kmgt".index(match[2] or " ")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def parse_seconds(text: str) -> float:
+    """Read `30s`, `5min`, `2 hours`, `30d` or `1w`. Only 0 needs no unit."""
+    match = re.fullmatch(r"\s*(\d+[.,]?\d*)\s*([a-z]*)\s*", text.lower())
+    number, name = (float(match[1].replace(",", ".")), match[2]) if match else (math.nan, "")
+    steps = [step for unit, step in _SECONDS.items() if name and f"{unit}s".startswith(_SHORT_TIMES.get(name, name))]
+    if number and not steps:
+        raise ValueError("expected a time with a unit, such as 30s, 5min, 12h or 30d")
+    return number and number * steps[0]
 
 
 def format_bytes(count: float) -> str:

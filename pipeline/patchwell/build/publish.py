@@ -30,6 +30,8 @@ class Outcome:
     # False if the dataset was already up to date.
     published: bool
     notes: tuple[str, ...]
+    # The files and items that are still being written, and so were left for a later run.
+    waiting: tuple[str, ...] = ()
 
 
 def publish(plan: Plan, converted: Converted, index: VoxelIndex) -> Outcome:

@@ -49,8 +49,8 @@ def settle(source: Path, given: Options, previous: Version | None) -> Settings:
     plain = options.model_dump(mode="json")
     # A default is stored only where it overrules the layout.
     kept = set(own.model_dump(exclude_defaults=True)) | (own.model_fields_set & set(layout.options if layout else ()))
-    # Inherited, one clean-up would have every later run drop items whenever a mount is lost.
-    to_store = {name: value for name, value in plain.items() if name in kept and name != "remove_missing"}
+    # Inherited, one clean-up would have every later run drop items whenever a mount is lost. And clusters come and go.
+    to_store = {name: value for name, value in plain.items() if name in kept - {"remove_missing", "scheduler"}}
     return Settings(options, to_store, layout, {name: plain[name] for name in offered if name not in kept})
 
 

@@ -33,6 +33,10 @@ class Fault:
     # A path below SOURCE, or the id of the one item concerned.
     name: str
     message: str
+    # As `PatchwellError.passing`.
+    passing: bool = False
+    # Its file is still being written. That is no error: the item stays as it is until a later run.
+    waits: bool = False
 
 
 @dataclass

@@ -24,7 +24,7 @@ from patchwell.store.rows import Remark
 from patchwell.store.versions import Folding, Version
 
 # They are stored for the next run, but alone they make no new version.
-_MACHINE_OPTIONS = ("memory", "workers")
+_MACHINE_OPTIONS = ("memory", "workers", "settle", "on_error")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
