@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import patchwell as pw
 from making import crop, noise, prepare_array, run_python, shard_files, through_zarr
 from patchwell.store.canvas import Canvas
-from patchwell.store.files import read_record, write_record
 from patchwell.store.gather import PIECE, cells_of, copy_cells, gather_pieces
 from patchwell.store.mapping import memory_limit
+from patchwell.store.records import read_record, write_record
 
 DTYPES = [f"{kind}{size}" for kind in "ui" for size in (1, 2, 4, 8)] + ["f2", "f4", "f8"]
 

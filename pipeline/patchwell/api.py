@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from patchwell.errors import OptionError
-from patchwell.paths import StrPath, absolute_path
+from patchwell.paths import StrPath, absolute_path, located
+from patchwell.store.cache import BlockCache, usual_folder
 from patchwell.store.mapping import usual_bound
 from patchwell.store.versions import Version
 from patchwell.store.voxels import VoxelReader
@@ -14,6 +15,7 @@ from patchwell.stream.arguments import one_of, only_for
 from patchwell.stream.dataset import Dataset
 from patchwell.stream.selection import Selection
 from patchwell.units import parse_bytes
+from patchwell.urls import Url
 
 
 def open(
@@ -22,25 +24,36 @@ def open(
     *,
     io: Literal["map", "read"] = "map",
     max_mapped: int | str | None = None,
+    cache: StrPath | None = None,
+    cache_size: int | str = "10GB",
 ) -> Dataset:
-    """Open a prepared dataset at its current version, or at the one named. Raises `DatasetError`.
+    """Open a dataset's folder or URL at its current version, or at the one named. Raises `DatasetError`.
 
     io: `read` maps nothing, which suits network file systems.
     max_mapped: the most that the process maps, such as `"512MiB"`; further shards are read instead. The default
         is 2 GiB, or a quarter of the memory limit if that is less.
+    cache, cache_size: for a URL, the folder that keeps what was fetched, and its bound. 0 keeps nothing.
     """
     one_of("io", io, ["map", "read"])
     only_for("io='map'", io == "map", max_mapped=max_mapped)
+    bound = usual_bound() if max_mapped is None else _bytes("max_mapped", max_mapped)
+    folder, size = usual_folder() if cache is None else absolute_path(cache), _bytes("cache_size", cache_size)
+    opened = Version(located(path).resolve(), version)
+    reader = VoxelReader(
+        bound if io == "map" else 0, BlockCache(folder, size) if isinstance(opened.root, Url) else None
+    )
+    return Dataset(Selection(opened, reader, np.arange(opened.size)))
+
+
+def _bytes(name: str, size: int | str) -> int:
     try:
-        bound = usual_bound() if max_mapped is None else parse_bytes(str(max_mapped))
+        return parse_bytes(str(size))
     except ValueError as error:
-        raise OptionError(f"max_mapped={max_mapped!r}: {error}") from None
-    opened = Version(absolute_path(path).resolve(), version)
-    return Dataset(Selection(opened, VoxelReader(bound if io == "map" else 0), np.arange(opened.size)))
+        raise OptionError(f"{name}={size!r}: {error}") from None
 
 
 def prepare(source: StrPath, output: StrPath, **options: Any) -> Dataset:
-    """Convert a file, folder or glob into the dataset `output`, and open it.
+    """Convert a file, folder, glob or URL into the dataset `output`, and open it.
 
     The keyword arguments are the fields of `Options`. What deserves a look, such as items without
     picks, is logged as warnings. Raises `OptionError`, `SourceError` or `DatasetError`.
@@ -52,4 +65,4 @@ def prepare(source: StrPath, output: StrPath, **options: Any) -> Dataset:
     outcome = Stages().run(source, output, parse_options(options))
     for note in outcome.notes:
         logging.getLogger("patchwell").warning(note)
-    return open(outcome.version.root, outcome.version.name)
+    return open(str(outcome.version.root), outcome.version.name)

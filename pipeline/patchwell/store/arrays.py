@@ -6,14 +6,15 @@ dataset, start threads in processes that go on to fork, and read a lost chunk as
 
 import json
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from patchwell.store.files import METADATA, json_bytes, reading, write_file
+from patchwell.paths import Location
+from patchwell.store.files import read_file, reading, write_file
+from patchwell.store.records import METADATA, json_bytes
 
 BYTES_CODEC = {"name": "bytes", "configuration": {"endian": "little"}}
 
@@ -44,7 +45,7 @@ def as_bytes(array: NDArray[Any]) -> memoryview:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
 
 
-def write_array(folder: Path, array: NDArray[Any]) -> None:
+def write_array(folder: Location, array: NDArray[Any]) -> None:
     data = as_bytes(array)
     if data:
         write_file(folder / chunk_key([0] * array.ndim), data)
@@ -53,12 +54,12 @@ def write_array(folder: Path, array: NDArray[Any]) -> None:
     write_file(folder / METADATA, array_metadata(array.shape, array.dtype, chunk, BYTES_CODEC, attributes=attributes))
 
 
-def read_array(folder: Path) -> NDArray[Any]:
+def read_array(folder: Location) -> NDArray[Any]:
     """The array, read-only and checked against its checksum."""
     with reading(folder):
-        metadata = json.loads((folder / METADATA).read_bytes())
+        metadata = json.loads(read_file(folder / METADATA))
         shape = metadata["shape"]
-        data = (folder / chunk_key([0] * len(shape))).read_bytes() if all(shape) else b""
+        data = read_file(folder / chunk_key([0] * len(shape))) if all(shape) else b""
         if xxhash.xxh3_64_hexdigest(data) != metadata["attributes"]["patchwell"]["xxh3"]:
             raise ValueError("its checksum doesn't match")
         return np.frombuffer(data, np.dtype(metadata["data_type"]).newbyteorder("<")).reshape(shape)

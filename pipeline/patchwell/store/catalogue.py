@@ -1,32 +1,40 @@
 """The finished parts that a run can use, published or not, by the keys of their items."""
 
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from patchwell.errors import DatasetError
+from patchwell.paths import Location
+from patchwell.store import files
 from patchwell.store.packs import PACK_KEY
-from patchwell.store.parts import Part, listed_parts
+from patchwell.store.parts import Part, damaged_parts, listed_parts
 from patchwell.store.places import NOWHERE, Places, masks_in, read_part
 from patchwell.store.ragged import Integers
 
 
 class Catalogue:
-    def __init__(self, root: Path, keys: Integers, preferred: Collection[str]) -> None:
+    def __init__(self, root: Location, keys: Integers, preferred: Collection[str]) -> None:
         """Reads every pack, and the images with these keys. An item in several parts is taken from a preferred one."""
         self._root = root
-        self._parts: dict[str, Part] = {}
-        listed = list(listed_parts(root))
+        damaged = damaged_parts(root)
+        listed = [(name, key) for name, key in listed_parts(root) if name not in damaged]
         wanted = np.isin(np.array([key for _, key in listed], np.uint64).view(np.int64), np.append(keys, PACK_KEY))
         names = [name for (name, _), is_wanted in zip(listed, wanted, strict=True) if is_wanted]
-        for name in sorted(names, key=lambda name: name not in preferred):
-            with suppress(DatasetError):  # An unfinished or damaged part is made anew.
-                part = read_part(root, name)
-                part.check()
-                self._parts[name] = part
+        parts = files.each(root, self._if_whole, sorted(names, key=lambda name: name not in preferred))
+        self._parts = {part.name: part for part in parts if part}
+
+    def _if_whole(self, name: str) -> Part | None:
+        """An unfinished or damaged part is made anew."""
+        try:
+            part = read_part(self._root, name)
+            part.check()
+        except DatasetError as error:
+            if error.passing:
+                raise
+            return None
+        return part
 
     def prefer(self, names: Iterable[str]) -> None:
         """Add parts that were just finished."""

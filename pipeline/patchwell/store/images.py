@@ -1,12 +1,9 @@
 """Parts that hold one item, and its mask, as an OME-Zarr image."""
 
 import math
-import os
-import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +11,7 @@ from numpy.typing import NDArray
 
 from patchwell.geometry import Box, Geometry, Triple, triple
 from patchwell.lazy import lazy_property
+from patchwell.paths import Location
 from patchwell.quantiles import Quantiles
 from patchwell.store import files
 from patchwell.store.arrays import chunk_key
@@ -21,7 +19,6 @@ from patchwell.store.layout import Layout
 from patchwell.store.ome import LEVEL, MASK, stored_axes, write_image_metadata
 from patchwell.store.parts import Part, Stretch, finish_part
 from patchwell.store.rows import Fields, MaskIds
-from patchwell.store.shard_files import Shard
 from patchwell.store.shards import ABSENT, ShardRecord, ShardWriter
 from patchwell.store.storage import Storage
 
@@ -30,11 +27,11 @@ from patchwell.store.storage import Storage
 class ShardedArray:
     """The voxels of an image or of its mask, and the folder that they lie in or go to."""
 
-    folder: Path
+    folder: Location
     storage: Storage
     layout: Layout
 
-    def shard_path(self, number: int) -> Path:
+    def shard_path(self, number: int) -> Location:
         corner = zip(self.layout.shards[number].start, self.layout.shard, strict=True)
         return self.folder / LEVEL / chunk_key(stored_axes(self.storage, 0, [at // side for at, side in corner]))
 
@@ -64,7 +61,7 @@ class Written:
 
 
 class Image(Part):
-    def __init__(self, name: str, folder: Path, record: dict[str, Any]) -> None:
+    def __init__(self, name: str, folder: Location, record: dict[str, Any]) -> None:
         super().__init__(name, folder, record)
         self._record = record
         self.layout = Layout(triple(record["shape"]), record["channels"], self.storage.chunk, triple(record["shard"]))
@@ -81,9 +78,8 @@ class Image(Part):
     def mask_ids(self, row: int) -> MaskIds:
         return MaskIds(tuple(self._record["values"]), tuple(self._record["ids"]))
 
-    def open_shard(self, number: int, max_mapped: int = 0) -> Shard:
-        path, chunks = self._array.shard_path(number), math.prod(self.layout.index_shape[:-1])
-        return Shard(path, self.shards[number].length, self.storage, chunks, max_mapped)
+    def _shard_file(self, number: int) -> tuple[Location, int]:
+        return self._array.shard_path(number), math.prod(self.layout.index_shape[:-1])
 
     def extent(self, row: int) -> Triple:
         return self.layout.extent
@@ -104,24 +100,12 @@ class Image(Part):
         if self.mask:
             self.mask.check()
 
-    def shared_with(self, folder: Path) -> Written:
+    def shared_with(self, folder: Location) -> Written:
         """Give a new part these shards, by link where the file system has links, so that it can have another mask."""
         array = ShardedArray(folder, self.storage, self.layout)
-        with files.writing(folder):
-            (folder / LEVEL).mkdir(parents=True)
-            for number in range(len(self.shards)):
-                _link_or_copy(self._array.shard_path(number), array.shard_path(number))
+        for number in range(len(self.shards)):
+            files.link_or_copy(self._array.shard_path(number), array.shard_path(number))
         return Written(array, self.shards, self._record, self.quantiles())
-
-
-def _link_or_copy(old: Path, new: Path) -> None:
-    try:
-        os.link(old, new)
-    except OSError:
-        with old.open("rb") as source, new.open("wb") as target:
-            shutil.copyfileobj(source, target)
-            target.flush()
-            os.fsync(target.fileno())
 
 
 def finish_image(item_id: str, geometry: Geometry, image: Written, mask: Written | None) -> None:

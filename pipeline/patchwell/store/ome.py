@@ -1,12 +1,13 @@
 """The metadata that makes a part an OME-Zarr 0.5 image."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
+from patchwell.paths import Location
 from patchwell.store.arrays import array_metadata
-from patchwell.store.files import METADATA, write_file, write_group
+from patchwell.store.files import write_file
 from patchwell.store.layout import Layout
+from patchwell.store.records import METADATA, write_group
 from patchwell.store.storage import Storage
 from patchwell.units import SI_NAMES, Spacing
 
@@ -21,7 +22,9 @@ def stored_axes(storage: Storage, channel: Value, spatial: Sequence[Value]) -> l
     return ([channel] if storage.channels > 1 else []) + list(spatial[-storage.ndim :])
 
 
-def write_image_metadata(folder: Path, name: str, spacing: Spacing | None, layout: Layout, storage: Storage) -> None:
+def write_image_metadata(
+    folder: Location, name: str, spacing: Spacing | None, layout: Layout, storage: Storage
+) -> None:
     unit = {"unit": SI_NAMES.get(spacing.unit, spacing.unit)} if spacing and spacing.unit else {}
     axes = stored_axes(
         storage, {"name": "c", "type": "channel"}, [{"name": axis, "type": "space", **unit} for axis in "zyx"]

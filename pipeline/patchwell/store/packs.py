@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from patchwell.geometry import Triple, round_up, triple
+from patchwell.paths import Location
 from patchwell.quantiles import Quantiles
 from patchwell.store import files
 from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_array, write_array
@@ -18,6 +17,7 @@ from patchwell.store.layout import usual_chunk
 from patchwell.store.ome import LEVEL, stored_axes
 from patchwell.store.parts import RECORD, Part, Stretch, finish_part, new_part
 from patchwell.store.ragged import Ragged
+from patchwell.store.records import METADATA, write_group
 from patchwell.store.rows import Fields, MaskIds
 from patchwell.store.shard_files import Shard
 from patchwell.store.shards import ShardWriter
@@ -34,7 +34,7 @@ _LARGE_BYTES = 2**24
 class Pack(Part):
     """Each item's chunks follow the last item's, in the order of channel, z, y and x."""
 
-    def __init__(self, name: str, folder: Path, record: dict[str, Any]) -> None:
+    def __init__(self, name: str, folder: Location, record: dict[str, Any]) -> None:
         super().__init__(name, folder, record)
         self.field_names: list[str] = record["fields"]
         self.has_quantiles: bool = record["has_quantiles"]
@@ -57,17 +57,12 @@ class Pack(Part):
         unit = 1 if self.storage.compression == "source" else self.storage.chunk_bytes
         return np.diff(self.column("start")) * unit
 
-    def open_shard(self, number: int, max_mapped: int = 0) -> Shard:
-        chunks = 0 if self.storage.compression == "source" else int(self.column("start")[-1])
-        return Shard(self._shard_path, self.shards[0].length, self.storage, chunks, max_mapped)
+    def _shard_file(self, number: int) -> tuple[Location, int]:
+        return self._shard_path, 0 if self.storage.compression == "source" else int(self.column("start")[-1])
 
     def is_unchanged(self) -> bool:
         """Reads the whole shard, to hold it against its checksum."""
-        with files.reading(self._shard_path), self._shard_path.open("rb") as file:
-            digest = xxhash.xxh3_64()
-            while piece := file.read(2**20):
-                digest.update(piece)
-        return digest.hexdigest() == self.shards[0].xxh3
+        return self.open_shard(0).checksum(lambda _: None) == self.shards[0].xxh3
 
     def stretches(self, row: int, origin: Triple, size: Triple) -> list[Stretch]:
         extent = self.extent(row)
@@ -88,7 +83,7 @@ class Pack(Part):
 class PackWriter:
     """Takes some or all of the items whose shapes it was told, one at a time. The caller closes it, finished or not."""
 
-    def __init__(self, root: Path, storage: Storage, shapes: NDArray[np.int64]) -> None:
+    def __init__(self, root: Location, storage: Storage, shapes: NDArray[np.int64]) -> None:
         """If the items have one shape, the array is a plain stack. Else it is a list of chunks."""
         self.folder, self.storage = new_part(root, "pack", PACK_KEY), storage
         self._capacity, self._shape = len(shapes), _common_shape(shapes)
@@ -134,17 +129,16 @@ class PackWriter:
         shape, shard_shape, chunk, names = self._array_shapes(rows, self._starts[-1])
         dtype, codec = (np.dtype(np.uint8), BYTES_CODEC) if is_file else (storage.dtype, storage.codec(chunk))
         metadata = array_metadata(shape, dtype, shard_shape, codec, dimension_names=names)
-        files.write_file(self.folder / LEVEL / files.METADATA, metadata)
-        files.write_group(self.folder)
+        files.write_file(self.folder / LEVEL / METADATA, metadata)
+        write_group(self.folder)
 
         columns = {name: column[:rows] for name, column in self._columns.items()} | {"start": np.array(self._starts)}
         if storage.is_mask:
-            files.write_group(self.folder / RECORD / _MAPPING)
+            write_group(self.folder / RECORD / _MAPPING)
             values = np.array([value for one in self._mask_ids for value in one.values], np.int64)
             ids = np.array([number for one in self._mask_ids for number in one.ids], np.uint16)
             columns |= Ragged.of([len(one.ids) for one in self._mask_ids], value=values, id=ids).as_table(_MAPPING)
-        for name, column in columns.items():
-            write_array(self.folder / RECORD / name, column)
+        files.each(self.folder, lambda name: write_array(self.folder / RECORD / name, columns[name]), columns)
         record = {"kind": "pack", **storage.as_record(), "axes": self._axes, "shards": [asdict(shard)]}
         finish_part(self.folder, record | {"fields": list(self._columns), "has_quantiles": bool(quantiles)}, quantiles)
         return self.folder.name

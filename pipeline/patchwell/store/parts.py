@@ -1,11 +1,9 @@
 """Parts: folders of voxels that are written once and shared by every version that names them."""
 
 import re
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +12,22 @@ from numpy.typing import NDArray
 from patchwell.errors import DatasetError
 from patchwell.geometry import Geometry, Triple, triple
 from patchwell.lazy import lazy_property
+from patchwell.paths import Location
 from patchwell.quantiles import Quantiles
 from patchwell.stats import Moments
 from patchwell.store import files
 from patchwell.store.arrays import read_array, write_array
 from patchwell.store.encoding import Encoding
 from patchwell.store.ome import LEVEL
+from patchwell.store.records import METADATA, finish_tree, write_group
 from patchwell.store.rows import MaskIds, stored_spacing
-from patchwell.store.shard_files import Shard
+from patchwell.store.shard_files import Shard, open_shard
 from patchwell.store.shards import ShardRecord
 from patchwell.store.storage import Storage
 
 PARTS = "parts"
 RECORD = "record"
+DAMAGED = "damaged"
 _NAME = re.compile(r"[A-Za-z0-9_]*-(?P<key>[0-9a-f]{16})-[0-9a-f]{8}")
 
 
@@ -45,7 +46,7 @@ class Stretch(NamedTuple):
 class Part(ABC):
     """A finished part, as its record describes it. Its items are its rows."""
 
-    def __init__(self, name: str, folder: Path, record: dict[str, Any]) -> None:
+    def __init__(self, name: str, folder: Location, record: dict[str, Any]) -> None:
         self.name, self.folder = name, folder
         self.storage = Storage.from_record(record)
         self.shards = tuple(ShardRecord(shard["length"], shard["xxh3"]) for shard in record["shards"])
@@ -64,8 +65,19 @@ class Part(ABC):
     def mask_ids(self, row: int) -> MaskIds: ...
 
     @abstractmethod
+    def _shard_file(self, number: int) -> tuple[Location, int]:
+        """Its place, and the number of entries in its index."""
+
     def open_shard(self, number: int, max_mapped: int = 0) -> Shard:
         """Raises `DatasetError` unless the shard has its recorded length and a sound index."""
+        path, chunks = self._shard_file(number)
+        return open_shard(path, self.shards[number].length, self.storage, chunks, max_mapped)
+
+    def check_voxels(self, tick: Callable[[int], None] = lambda _: None) -> None:
+        """Reads every shard. Raises `DatasetError` unless each matches its checksum."""
+        for number, record in enumerate(self.shards):
+            if (shard := self.open_shard(number)).checksum(tick) != record.xxh3:
+                raise DatasetError(f"{shard.path}: it is damaged (its checksum doesn't match)")
 
     @abstractmethod
     def stretches(self, row: int, origin: Triple, size: Triple) -> list[Stretch]:
@@ -76,9 +88,9 @@ class Part(ABC):
         """Raises `DatasetError` unless the part is whole, as far as can be told without reading voxels."""
 
     def _check_metadata(self) -> None:
-        with files.reading(self.folder):
-            for folder in (self.folder, self.folder / LEVEL):
-                (folder / files.METADATA).stat()
+        for folder in (self.folder, self.folder / LEVEL):
+            if not files.size_of(folder / METADATA):
+                raise DatasetError(f"{folder}: it is damaged (it has no {METADATA})")
 
     @property
     def rows(self) -> int:
@@ -120,37 +132,48 @@ class Part(ABC):
         return list(map(Quantiles, np.split(np.array(values), cuts), np.split(np.array(ranks), cuts)))
 
 
-def finish_part(folder: Path, record: dict[str, Any], quantiles: Sequence[Quantiles]) -> None:
-    """The record comes last, once all else is on disk."""
+def finish_part(folder: Location, record: dict[str, Any], quantiles: Sequence[Quantiles]) -> None:
     knots = [np.column_stack([np.full(len(one.values), at), one.values, one.ranks]) for at, one in enumerate(quantiles)]
     if knots:
         write_array(folder / RECORD / "quantiles", np.concatenate(knots))
-    files.sync_tree(folder)
-    files.write_record(folder / RECORD, record)
-    files.sync_folder(folder / RECORD)
+    finish_tree(folder, RECORD, record)
 
 
-def new_part(root: Path, label: str, key: int) -> Path:
+def new_part(root: Location, label: str, key: int) -> Location:
     """A folder that no other run writes to. The label helps people, and the key lets a run find it by name alone."""
     return root / PARTS / f"{re.sub('[^A-Za-z0-9]+', '_', label)[-40:]}-{key:016x}-{files.unique_suffix()}"
 
 
-def part_path(root: Path, name: str) -> Path:
+def part_path(root: Location, name: str) -> Location:
     if not _NAME.fullmatch(name):
         raise DatasetError(f"{root}: it is damaged ({name!r} is not the name of a part)")
     return root / PARTS / name
 
 
-def listed_parts(root: Path) -> Iterator[tuple[str, int]]:
+def listed_parts(root: Location) -> Iterator[tuple[str, int]]:
     """The name and key of every part, finished or not."""
-    for folder in sorted((root / PARTS).glob("*")):
-        if match := _NAME.fullmatch(folder.name):
-            yield folder.name, int(match["key"], 16)
+    for name in files.children(root / PARTS):
+        if match := _NAME.fullmatch(name):
+            yield name, int(match["key"], 16)
 
 
-def remove_unfinished_parts(root: Path) -> None:
-    """Delete what a failed or killed run left. Only the writer that holds the lock may call this."""
-    for name, _ in listed_parts(root):
-        record = part_path(root, name) / RECORD / files.METADATA
-        if not record.exists() or not record.stat().st_size:
-            shutil.rmtree(part_path(root, name), ignore_errors=True)
+def finished_parts(root: Location) -> list[str]:
+    return sorted(filter(_NAME.fullmatch, files.children_holding(root / PARTS, f"{RECORD}/{METADATA}")))
+
+
+def unfinished_parts(root: Location) -> list[Location]:
+    names = [name for name, _ in listed_parts(root)]
+    return [part_path(root, name) for name in sorted(set(names) - set(finished_parts(root)))]
+
+
+def damaged_parts(root: Location) -> set[str]:
+    """Those that are marked as not to be used again."""
+    return set(filter(_NAME.fullmatch, files.children(root / DAMAGED)))
+
+
+def mark_part(root: Location, name: str, *, damaged: bool) -> None:
+    if damaged:
+        write_group(root / DAMAGED)
+        write_group(root / DAMAGED / name)
+    else:
+        files.remove(root / DAMAGED / name)

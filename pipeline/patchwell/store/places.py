@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
+from patchwell.paths import Location
 from patchwell.store import files
 from patchwell.store.images import Image
 from patchwell.store.packs import Pack
 from patchwell.store.parts import RECORD, Part, part_path
 from patchwell.store.ragged import Integers
+from patchwell.store.records import read_record
 
 NOWHERE = -1
 
 
-def read_part(root: Path, name: str) -> Part:
+def read_part(root: Location, name: str) -> Part:
     folder = part_path(root, name)
-    record = files.read_record(folder / RECORD)
+    record = read_record(folder / RECORD)
     with files.reading(folder / RECORD):
         if record["kind"] not in ("image", "pack"):
             raise DatasetError(f"{folder}: parts of kind {record['kind']!r} need a newer Patchwell")

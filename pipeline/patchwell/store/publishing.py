@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
 from patchwell.grid import Grid
+from patchwell.paths import Location
 from patchwell.points import Points
 from patchwell.stats import Moments
 from patchwell.store import files
@@ -19,7 +19,8 @@ from patchwell.store.arrays import as_bytes, pack_text, write_array
 from patchwell.store.patch_index import VoxelIndex, point_counts
 from patchwell.store.places import Places
 from patchwell.store.ragged import Columns, Ragged
-from patchwell.store.root import VERSIONS, set_current_version
+from patchwell.store.records import finish_tree, json_bytes, write_group
+from patchwell.store.root import VERSIONS, current_version, set_current_version
 from patchwell.store.rows import Remark
 from patchwell.store.versions import Folding, Version
 
@@ -54,36 +55,36 @@ class Contents:
     skipped: Sequence[tuple[str, str]]
 
 
-def publish_version(root: Path, previous: Version | None, contents: Contents) -> Version:
+def publish_version(root: Location, previous: Version | None, contents: Contents) -> Version:
     """Write a version and make it current, unless it would equal `previous`."""
     columns = _columns(contents)
     attributes = _attributes(contents, columns)
     meaningful = {name: value for name, value in contents.options.items() if name not in _MACHINE_OPTIONS}
-    digest = xxhash.xxh3_128(files.json_bytes({**attributes, "options": meaningful}))
+    digest = xxhash.xxh3_128(json_bytes({**attributes, "options": meaningful}))
     for column in columns.values():
         digest.update(as_bytes(column))
-    if previous and previous.digest == digest.hexdigest() and _is_readable(previous, columns):
+    if previous and previous.digest == digest.hexdigest() and _is_sound(previous):
         return previous
 
     now = datetime.now(UTC)
     name = f"{now:%Y%m%dT%H%M%SZ}-{files.unique_suffix()}"
     folder = root / VERSIONS / name
-    for table in attributes["tables"]:
-        files.write_group(folder / table)
-    for path, column in columns.items():
-        write_array(folder / path, column)
-    history = {"created": now.isoformat(), "previous": previous and previous.name, "digest": digest.hexdigest()}
-    files.write_record(folder, attributes | history)
-    files.sync_tree(folder)
+    files.each(root, write_group, [folder / table for table in attributes["tables"]])
+    files.each(root, lambda path: write_array(folder / path, columns[path]), columns)
+    history = {"created": now.isoformat(), "previous": current_version(root), "digest": digest.hexdigest()}
+    finish_tree(folder, "", attributes | history)
     set_current_version(root, name)
     return Version(root, name)
 
 
-def _is_readable(version: Version, columns: Columns) -> bool:
+def _is_sound(version: Version) -> bool:
     try:
-        return version.has_all_groups() and all(version.column(at).shape == one.shape for at, one in columns.items())
-    except DatasetError:
+        version.check()
+    except DatasetError as error:
+        if error.passing:
+            raise
         return False
+    return True
 
 
 def _attributes(contents: Contents, columns: Columns) -> dict[str, Any]:

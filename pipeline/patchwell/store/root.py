@@ -1,40 +1,46 @@
-"""A dataset's root: the one file that is ever replaced, and the lock that guards it."""
+"""A dataset's root: the one file that is ever replaced, and the one writer that may replace it."""
 
-import fcntl
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from patchwell.errors import DatasetError
-from patchwell.store import files
-from patchwell.store.parts import PARTS
+from patchwell.errors import BusyError, DatasetError
+from patchwell.paths import Location
+from patchwell.store import files, objects
+from patchwell.store.locks import LOCK, confirm_lock, locked
+from patchwell.store.parts import PARTS, unfinished_parts
+from patchwell.store.records import METADATA, group_metadata, read_attributes, write_group
 
 FORMAT = 1
 VERSIONS = "versions"
 VERSION_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
 
-# A zarr group like any other, so that zarr tools meet no stray file. Its metadata file carries the lock.
-_LOCK = "lock"
 _NEXT_ROOT = "next-root"
 
 
-def is_dataset(root: Path) -> bool:
+def is_dataset(root: Location) -> bool:
     try:
-        return "format" in files.read_attributes(root)
-    except DatasetError:
+        return "format" in read_attributes(root)
+    except DatasetError as error:
+        if error.passing:
+            raise
         return False
 
 
-def current_version(root: Path) -> str | None:
+def current_version(root: Location) -> str | None:
     """The name of the published version, or None before the first. Raises unless `root` is a dataset."""
-    if not is_dataset(root):
-        if (root / _LOCK).is_dir() and (root / VERSIONS).is_dir():
-            files.read_attributes(root)  # It was a dataset, so say what is wrong with it.
-        cause = "it is not a Patchwell dataset" if root.exists() else "there is no such dataset"
+    try:
+        attributes = read_attributes(root)
+    except DatasetError as error:
+        # If it can't be read, or was a dataset, say what is wrong with it.
+        is_unreadable = isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, NotADirectoryError)
+        if is_unreadable or (files.size_of(root / LOCK / METADATA) and files.size_of(root / VERSIONS / METADATA)):
+            raise
+        attributes = {}
+    if "format" not in attributes:
+        cause = "there is no such dataset" if files.size_of(root) is None else "it is not a Patchwell dataset"
         raise DatasetError(f"{root}: {cause}; `patchwell prepare` makes one")
-    attributes = files.read_attributes(root)
     if attributes["format"] != FORMAT:
         raise DatasetError(
             f"{root}: it has store format {attributes['format']}, and this Patchwell reads {FORMAT}; upgrade Patchwell"
@@ -42,66 +48,76 @@ def current_version(root: Path) -> str | None:
     return attributes.get("version")
 
 
-def version_to_replace(root: Path) -> str | None:
+def version_to_replace(root: Location) -> str | None:
     """As `current_version`, but an absent or empty folder is a dataset to be."""
-    with files.reading(root):
-        if _is_unclaimed(root):
-            return None
-    if not is_dataset(root):
+    if is_dataset(root):
+        return current_version(root)
+    if not _is_unclaimed(root):
         raise DatasetError(f"{root}: it holds something other than a Patchwell dataset; choose a new or empty OUTPUT")
-    return current_version(root)
+    return None
 
 
-def _is_unclaimed(root: Path) -> bool:
-    if not root.is_dir():
-        return not root.exists()
+def _is_unclaimed(root: Location) -> bool:
+    if isinstance(root, Path):
+        with files.reading(root):
+            if root.is_file() or (root / LOCK).is_file():
+                return False
     # A run killed while it claimed the folder leaves only the lock.
-    ours = {root / _LOCK / files.METADATA, root / _LOCK / _NEXT_ROOT}
-    return all(
-        entry.name == ".DS_Store" or (entry.name == _LOCK and entry.is_dir() and set(entry.iterdir()) <= ours)
-        for entry in root.iterdir()
-    )
+    names = set(files.children(root)) - {".DS_Store"}
+    return not names or (names == {LOCK} and set(files.children(root / LOCK)) <= {METADATA, _NEXT_ROOT})
 
 
 @contextmanager
-def sole_writer(root: Path, expected_version: str | None) -> Iterator[None]:
-    """Claim the folder and hold its lock, which the system drops if the process dies."""
+def sole_writer(root: Location, expected_version: str | None) -> Iterator[None]:
+    """Claim the folder and hold its lock. What failed or killed runs left unfinished goes, before and after."""
     version_to_replace(root)
-    with files.writing(root):
-        (root / _LOCK).mkdir(parents=True, exist_ok=True)
-        lock = (root / _LOCK / files.METADATA).open("ab", buffering=0)
-    with lock, ExitStack() as on_exit:
-        # Closing alone wouldn't release it if the process has forked meanwhile.
-        on_exit.callback(fcntl.flock, lock, fcntl.LOCK_UN)
-        with files.writing(root):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise DatasetError(f"{root}: another run is writing it; try again when that has ended") from None
-            if not lock.seek(0, 2):
-                lock.write(files.group_metadata())
+    with locked(root):
         if version_to_replace(root) != expected_version:
-            raise DatasetError(f"{root}: another run published while this one was planning; run again")
-        if expected_version is None:
-            set_current_version(root, None)
-            files.write_group(root / PARTS)
-            files.write_group(root / VERSIONS)
-        _remove_unfinished_versions(root, expected_version)
-        yield
+            raise BusyError(f"{root}: another run published while this one was planning; run again")
+        if not is_dataset(root):
+            _replace_root(root, None, None)
+        for group in (PARTS, VERSIONS) if expected_version is None else ():
+            write_group(root / group)
+        _remove_unfinished(root)
+        try:
+            yield
+        finally:
+            with suppress(DatasetError):
+                _remove_unfinished(root)
 
 
-def _remove_unfinished_versions(root: Path, current: str | None) -> None:
-    """A version's record is written last, so a folder without one is what a failed run left."""
-    for folder in (root / VERSIONS).glob("*"):
-        if VERSION_NAME.fullmatch(folder.name) and folder.name != current and not (folder / files.METADATA).exists():
-            shutil.rmtree(folder, ignore_errors=True)
+def version_names(root: Location) -> list[str]:
+    """Of every version, finished or not."""
+    return list(filter(VERSION_NAME.fullmatch, files.children(root / VERSIONS)))
 
 
-def set_current_version(root: Path, name: str | None) -> None:
+def _remove_unfinished(root: Location) -> None:
+    """A record is written last, so a folder without one is what a failed run left."""
+    finished = {current_version(root), *files.children_holding(root / VERSIONS, METADATA)}
+    left = [root / VERSIONS / name for name in version_names(root) if name not in finished] + unfinished_parts(root)
+    if left:
+        confirm_lock(root)
+    for folder in left:
+        with suppress(DatasetError):  # A killed run's task may still be writing there.
+            files.remove(folder)
+
+
+def set_current_version(root: Location, name: str) -> None:
     """Publish in one step. All that the version needs must be on disk already."""
-    files.sync_folder(root)
-    staged = root / _LOCK / _NEXT_ROOT
-    files.write_file(staged, files.group_metadata({"patchwell": {"format": FORMAT, "version": name}}))
+    with files.reading(root):
+        # Read first: if the lease is still ours after this, no other run has published since it was taken.
+        held = files.read_file(root / METADATA)
+    confirm_lock(root)
+    _replace_root(root, held, name)
+
+
+def _replace_root(root: Location, held: bytes | None, name: str | None) -> None:
+    data = group_metadata({"patchwell": {"format": FORMAT, "version": name}})
     with files.writing(root):
-        staged.replace(root / files.METADATA)
-    files.sync_folder(root)
+        if isinstance(root, Path):
+            files.sync_folder(root)
+            files.write_file(root / LOCK / _NEXT_ROOT, data)
+            (root / LOCK / _NEXT_ROOT).replace(root / METADATA)
+            files.sync_folder(root)
+        elif not objects.swap(root / METADATA, held, data):
+            raise BusyError(f"{root}: another run published first; run again")

@@ -1,9 +1,6 @@
 """Writing one shard file: chunks, then zarr's index of them and its CRC-32C."""
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import google_crc32c
@@ -11,7 +8,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from patchwell.store.files import writing
+from patchwell.paths import Location
+from patchwell.store.files import new_file, writing
 from patchwell.store.storage import ZSTD_LEVEL, Storage
 
 ABSENT = 2**64 - 1
@@ -30,21 +28,20 @@ class ShardRecord:
 class ShardWriter:
     """Writes chunks as they come. The caller closes it, finished or not."""
 
-    def __init__(self, path: Path, storage: Storage) -> None:
+    def __init__(self, path: Location, storage: Storage) -> None:
         self._path, self._storage = path, storage
         self._digest, self.length = xxhash.xxh3_64(), 0
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("wb", buffering=2**20)
+            self._file = new_file(path)
 
     def close(self) -> None:
-        with suppress(OSError):  # Only an unfinished shard has anything left to write.
-            self._file.close()
+        self._file.close()
 
     def add_bytes(self, data: bytes | memoryview) -> None:
         self._digest.update(data)
         with writing(self._path):
-            self.length += self._file.write(data)
+            self._file.write(data)
+        self.length += len(data)
 
     def add_chunks(self, chunks: NDArray[Any]) -> Entries:
         entries = np.full((len(chunks), 2), ABSENT, "<u8")
@@ -59,15 +56,14 @@ class ShardWriter:
             self.add_bytes(b"".join(encoded))
         else:
             entries[kept, 0], entries[kept, 1] = np.arange(self.length, self.length + chunks.nbytes, size), size
-            self.add_bytes(chunks.reshape(-1).data)
+            self.add_bytes(chunks.reshape(-1).view(np.uint8).data)
         return entries
 
     def finish(self, index: Entries | None) -> ShardRecord:
         if index is not None:
             self.add_bytes(index.tobytes() + index_crc(index.tobytes()))
         with writing(self._path):
-            self._file.flush()
-            os.fsync(self._file.fileno())
+            self._file.finish()
         return ShardRecord(self.length, self._digest.hexdigest())
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from datetime import datetime
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from patchwell.errors import DatasetError
 from patchwell.grid import Grid
 from patchwell.lazy import lazy_property
+from patchwell.paths import Location
 from patchwell.points import Points
 from patchwell.quantiles import Quantiles
 from patchwell.stats import Moments, Stats
@@ -22,6 +23,7 @@ from patchwell.store.parts import Part
 from patchwell.store.patch_index import VoxelIndex
 from patchwell.store.places import NOWHERE, Places, masks_in, read_part
 from patchwell.store.ragged import Integers, Ragged
+from patchwell.store.records import METADATA, check_tree, read_record
 from patchwell.store.root import VERSION_NAME, VERSIONS, current_version
 
 ROLES = ("image", "mask", "paired")
@@ -43,15 +45,17 @@ class Folding:
 class Version:
     """A published version. It never changes, so each column is read on first use and kept."""
 
-    def __init__(self, root: Path, name: str | None = None) -> None:
+    def __init__(self, root: Location, name: str | None = None) -> None:
         current = current_version(root)
         name = name or current
         if name is None:
             raise DatasetError(f"{root}: nothing has been published yet; run `patchwell prepare` to finish it")
         self.root, self.name, self._folder = root, name, root / VERSIONS / name
-        if not VERSION_NAME.fullmatch(name) or (name != current and not self._folder.is_dir()):
-            raise DatasetError(f"{root}: it has no version {name!r}; the current one is {current}")
-        attributes = files.read_record(self._folder)
+        if not VERSION_NAME.fullmatch(name) or (name != current and not files.size_of(self._folder / METADATA)):
+            raise DatasetError(
+                f"{root}: it has no version {name!r}; the current one is {current}, and replaced ones go after `keep`"
+            )
+        attributes = read_record(self._folder)
         with files.reading(self._folder):
             self.size: int = attributes["items"]
             self.channels: int = attributes["channels"]
@@ -68,11 +72,13 @@ class Version:
             self.folding = Folding(**{field.name: attributes["folding"][field.name] for field in fields(Folding)})
             self.grid = Grid(tuple(attributes["patch"]), tuple(attributes["stride"]))
             self.digest: str = attributes["digest"]
+            self.created = datetime.fromisoformat(attributes["created"])
+            self.previous: str | None = attributes["previous"]
         # The caches don't refer to self, so that dropping a version frees it at once.
         self.column = cache(partial(_read_column, self._folder))
         self._part = cache(partial(read_part, root))
 
-    def __reduce__(self) -> tuple[type["Version"], tuple[Path, str]]:
+    def __reduce__(self) -> tuple[type["Version"], tuple[Location, str]]:
         return Version, (self.root, self.name)
 
     def check_inherited(self) -> None:
@@ -85,8 +91,16 @@ class Version:
             if name.partition("/")[0] in self.tables:
                 self.column(name)
 
-    def has_all_groups(self) -> bool:
-        return all((self._folder / table / files.METADATA).is_file() for table in self.tables)
+    def check(self) -> None:
+        """Raises `DatasetError` unless every table is as it was written."""
+        check_tree(self._folder, "")
+        paths = (path.rpartition("/") for path in files.sizes_below(self._folder))
+        columns = [name for name, _, file in paths if file == METADATA and "/" in name]
+        files.each(self.root, lambda name: len(_read_column(self._folder, name)), columns)
+
+    @property
+    def part_names(self) -> set[str]:
+        return {name for role in ROLES if role in self.tables for name in unpack_text(self.column(f"{role}/parts"))}
 
     @lazy_property
     def ids(self) -> tuple[str, ...]:
@@ -192,7 +206,7 @@ class Version:
         return list(zip(*(unpack_text(self.column(f"skipped/{name}")) for name in ("name", "cause")), strict=True))
 
 
-def _read_column(folder: Path, name: str) -> NDArray[Any]:
+def _read_column(folder: Location, name: str) -> NDArray[Any]:
     return read_array(folder / name)
 
 

@@ -1,11 +1,11 @@
 """Reading boxes of stored items."""
 
 import math
-import resource
-from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -14,37 +14,32 @@ from numpy.typing import NDArray
 from patchwell.errors import DatasetError
 from patchwell.geometry import Box, Triple, ceil_div, triple
 from patchwell.pictures import decode_picture
+from patchwell.store.cache import BlockCache
 from patchwell.store.canvas import Canvas
-from patchwell.store.gather import PIECE, gather_pieces
+from patchwell.store.fetching import fetch
 from patchwell.store.packs import Pack
 from patchwell.store.parts import Part, Stretch
-from patchwell.store.shard_files import Shard, open_files
-
-# The centre, gain and bias of each window and channel.
-Terms = NDArray[np.floating[Any]]
-Bounds = tuple[float, float]
+from patchwell.store.pieces import UNBOUNDED, Bounds, Pieces, Terms
+from patchwell.store.shard_files import LocalShard, Range, RemoteShard, Shard, is_short_of_files
+from patchwell.store.shards import Entries
 
 AS_STORED: Terms = np.array([[[0, 1, 0]]], np.float32)
-UNBOUNDED = (-math.inf, math.inf)
 
-_MOST_OPEN_FILES = 1024
-# A reader keeps so many shards open whatever others have, and a batch holds no more than this at a time.
-_FEW_OPEN_FILES = 8
-# What is read at once stays in the processor's cache until it is gathered.
-_SCRATCH_BYTES = 2**18
+_MOST_SHARDS = 4096
+_FETCHED_AT_ONCE = 2**25
 
 
 class VoxelReader:
     """Safe to share between threads and to carry through a fork: it holds no lock and no thread."""
 
-    def __init__(self, max_mapped: int = 0) -> None:
-        self._max_mapped = max_mapped
+    def __init__(self, max_mapped: int = 0, cache: BlockCache | None = None) -> None:
+        self._max_mapped, self._cache = max_mapped, cache
         self._shards = OrderedDict[tuple[Part, int], Shard]()
         # The tiles of one picture are often read in a row.
         self._picture: tuple[Part, int, NDArray[Any]] | None = None
 
-    def __reduce__(self) -> tuple[type["VoxelReader"], tuple[int]]:
-        return VoxelReader, (self._max_mapped,)
+    def __reduce__(self) -> tuple[type["VoxelReader"], tuple[int, BlockCache | None]]:
+        return VoxelReader, (self._max_mapped, self._cache)
 
     def release(self) -> None:
         """Close and unmap the shards, each as soon as no read uses it."""
@@ -72,7 +67,8 @@ class VoxelReader:
         bounds: Bounds = UNBOUNDED,
     ) -> None:
         """Fill the canvas as `copy_cells` does, from a place and an origin a box. Outside its item, a box is 0."""
-        pieces, (depth, height, width) = _Pieces(canvas, bounds), canvas.size
+        pieces, (depth, height, width) = Pieces(canvas, bounds), canvas.size
+        reads = _Reads(self._cache)
         for box, ((part, row), origin, term) in enumerate(zip(places, origins, terms, strict=True)):
             storage, extent, (z, y, x) = part.storage, part.extent(row), origin
             if term.shape[1] != storage.channels or term.size != 3 * canvas.channels:
@@ -82,14 +78,18 @@ class VoxelReader:
                 canvas.array[box] = 0
             for stretch in part.stretches(row, origin, canvas.size):
                 within = (z - stretch.start[0], y - stretch.start[1], x - stretch.start[2])
-                if storage.compression == "none":
-                    shard = self._shard(part, stretch.shard)
+                shard = self._shard(part, stretch.shard)
+                if storage.compression == "none" and isinstance(shard, LocalShard):
                     pieces.add(shard, shard.fields, box, stretch, within, term)
                 elif overlap := _overlap(stretch.shape, within, canvas.size):
                     if isinstance(part, Pack) and storage.compression == "source":
-                        _from_picture(self._decoded(part, row), overlap, within, term, bounds, canvas.view(box))
+                        paint = partial(_from_picture, overlap, within, term, bounds, canvas.view(box))
+                        reads.add(shard, [part.span(row)], partial(self._with_picture, part, row, shard, paint))
                     else:
-                        _from_chunks(pieces, self._shard(part, stretch.shard), box, stretch, overlap, within, term)
+                        entries = _touched(shard, stretch, overlap)
+                        use = partial(_from_chunks, pieces, shard, entries, box, overlap, within, term)
+                        reads.add(shard, shard.ranges(entries), use)
+        reads.finish()
         pieces.gather()
 
     def _shard(self, part: Part, number: int) -> Shard:
@@ -99,66 +99,50 @@ class VoxelReader:
             return shards[key]
         except KeyError:
             with suppress(KeyError):  # Another thread may empty it meanwhile.
-                while len(shards) >= _FEW_OPEN_FILES and open_files() >= _files_allowed():
+                while len(shards) >= _MOST_SHARDS or is_short_of_files(len(shards)):
                     shards.popitem(last=False)
             return shards.setdefault(key, part.open_shard(number, self._max_mapped))
 
-    def _decoded(self, pack: Pack, row: int) -> NDArray[Any]:
-        if (last := self._picture) and last[:2] == (pack, row):
-            return last[2]
-        last = self._picture = None  # Before the next is decoded.
-        shard, channels = self._shard(pack, 0), pack.storage.channels
-        shard.check_length()
-        data = shard.bytes_at(*pack.span(row))
-        try:
-            picture = decode_picture(data, channels).transpose(2, 0, 1).reshape(channels, *pack.extent(row))
-        except MemoryError:
-            raise
-        except Exception as error:  # Decoders raise nearly every type on damaged data.
-            raise DatasetError(f"{shard.path}: it is damaged (picture {row} can't be decoded: {error})") from error
-        self._picture = pack, row, picture
-        return picture
-
-
-class _Pieces:
-    """Collects pieces for as few compiled calls as can be, and keeps their shards open until then."""
-
-    def __init__(self, canvas: Canvas, bounds: Bounds) -> None:
-        self._canvas, self._bounds = canvas, bounds
-        self._by_types = defaultdict[tuple[Any, Any], list[tuple[tuple[int, ...], Terms, Shard]]](list)
-        self._held: set[Shard] = set()
-
-    def add(
-        self, shard: Shard, fields: tuple[int, ...], box: int, stretch: Stretch, origin: Triple, terms: Terms
+    def _with_picture(
+        self, pack: Pack, row: int, shard: Shard, use: Callable[[NDArray[Any]], None], data: Iterable[bytes]
     ) -> None:
-        storage = shard.storage
-        piece = (*fields, box, storage.channels, storage.is_mask, stretch.first_entry, *storage.chunk, *stretch.span)
-        self._by_types[storage.dtype, terms.dtype].append((piece + stretch.shape + origin, terms, shard))
-        self._held.add(shard)
-        if len(self._held) >= _FEW_OPEN_FILES and open_files() >= _files_allowed():
-            self.gather()
+        if not (last := self._picture) or last[:2] != (pack, row):
+            last = self._picture = None  # Before the next is decoded.
+            last = self._picture = pack, row, _decoded(pack, row, shard, *data)
+        use(last[2])
 
-    def gather(self) -> None:
-        canvas = self._canvas
-        for (dtype, precision), group in self._by_types.items():
-            rows, terms, shards = zip(*group, strict=True)
-            pieces = np.array(rows, np.int64).view(PIECE)[:, 0]
-            halves, bits = (_halves(), np.dtype(np.uint16)) if dtype == np.float16 else (None, dtype)
-            chunk_values = int(pieces["chunk"].prod(axis=1).max())
-            scratch = np.empty(
-                0 if pieces["address"].all() else max(_SCRATCH_BYTES // bits.itemsize, chunk_values), bits
-            )
-            bounds = np.array(self._bounds, precision)
-            failed = gather_pieces(
-                pieces, scratch, halves, np.array(terms), bounds, canvas.size, canvas.frames, canvas.flat
-            )
-            if failed >= 0:
-                shards[failed].check_length()
-                raise DatasetError(
-                    f"{shards[failed].path}: it is damaged (its index doesn't lead to a whole, readable chunk)"
-                )
-        self._by_types.clear()
-        self._held.clear()
+
+class _Reads:
+    """Hands ranges of shards to their users: local ones at once, and remote ones after fetching many together."""
+
+    def __init__(self, cache: BlockCache | None) -> None:
+        self._cache, self._bytes = cache, 0
+        self._waiting: list[tuple[tuple[RemoteShard, list[Range]], Callable[[Iterable[bytes]], None]]] = []
+
+    def add(self, shard: Shard, ranges: list[Range], use: Callable[[Iterable[bytes]], None]) -> None:
+        if not isinstance(shard, RemoteShard):
+            shard.check_length()
+            use(starmap(shard.bytes_at, ranges))
+            return
+        self._waiting.append(((shard, ranges), use))
+        self._bytes += sum(stop - start for start, stop in ranges)
+        if self._bytes >= _FETCHED_AT_ONCE:
+            self.finish()
+
+    def finish(self) -> None:
+        waiting, self._waiting, self._bytes = self._waiting, [], 0
+        for (_, use), data in zip(waiting, fetch([wanted for wanted, _ in waiting], self._cache), strict=True):
+            use(data)
+
+
+def _decoded(pack: Pack, row: int, shard: Shard, data: bytes) -> NDArray[Any]:
+    channels = pack.storage.channels
+    try:
+        return decode_picture(data, channels).transpose(2, 0, 1).reshape(channels, *pack.extent(row))
+    except MemoryError:
+        raise
+    except Exception as error:  # Decoders raise nearly every type on damaged data.
+        raise DatasetError(f"{shard.path}: it is damaged (picture {row} can't be decoded: {error})") from error
 
 
 def _overlap(extent: Triple, origin: Triple, size: Triple) -> Box | None:
@@ -167,17 +151,27 @@ def _overlap(extent: Triple, origin: Triple, size: Triple) -> Box | None:
     return Box(start, shape) if min(shape) > 0 else None
 
 
-def _from_chunks(
-    pieces: _Pieces, shard: Shard, box: int, stretch: Stretch, overlap: Box, origin: Triple, terms: Terms
-) -> None:
-    """Decompress the chunks that the box touches, and gather from those as from a small shard."""
-    storage = shard.storage
-    shard.check_length()
-    layout, cells = (storage.channels, *map(ceil_div, stretch.span, storage.chunk)), storage.cells(overlap.slices())
+def _touched(shard: Shard, stretch: Stretch, overlap: Box) -> Entries:
+    layout = (shard.storage.channels, *map(ceil_div, stretch.span, shard.storage.chunk))
     entries = shard.index[stretch.first_entry :][: math.prod(layout)]
     if len(entries) < math.prod(layout):
         raise DatasetError(f"{shard.path}: it is damaged (its index is too short)")
-    chunks = shard.chunks(entries.reshape(*layout, 2)[:, *cells])
+    return entries.reshape(*layout, 2)[:, *shard.storage.cells(overlap.slices())]
+
+
+def _from_chunks(
+    pieces: Pieces,
+    shard: Shard,
+    entries: Entries,
+    box: int,
+    overlap: Box,
+    origin: Triple,
+    terms: Terms,
+    data: Iterable[bytes],
+) -> None:
+    """Decode the chunks that the box touches, and gather from those as from a small shard."""
+    storage, chunks = shard.storage, shard.chunks(entries, data)
+    cells = storage.cells(overlap.slices())
     index = np.full((len(chunks), 2), storage.chunk_bytes, np.int64)
     index[:, 0] = np.arange(0, chunks.nbytes, storage.chunk_bytes)
     corner = [cell.start * side for cell, side in zip(cells, storage.chunk, strict=True)]
@@ -188,22 +182,9 @@ def _from_chunks(
 
 
 def _from_picture(
-    whole: NDArray[Any], overlap: Box, origin: Triple, terms: Terms, bounds: Bounds, out: NDArray[Any]
+    overlap: Box, origin: Triple, terms: Terms, bounds: Bounds, out: NDArray[Any], whole: NDArray[Any]
 ) -> None:
     target = out[:, *overlap.slices(within=Box(origin, triple(out.shape)))]
     for channel, (plane, (centre, gain, bias)) in enumerate(zip(target, terms.reshape(-1, 3), strict=True)):
         values = (whole[channel % len(whole)][overlap.slices()] - centre) * gain + bias
         plane[...] = values if bounds == UNBOUNDED else np.clip(values, *bounds, out=values)
-
-
-def _files_allowed() -> int:
-    """The trainer needs some too. The rest is room for those that threads still hold after they were evicted."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = _MOST_OPEN_FILES if limit == resource.RLIM_INFINITY else min(limit // 4, _MOST_OPEN_FILES)
-    return most - min(most // 2, 6 * _FEW_OPEN_FILES)
-
-
-@cache
-def _halves() -> NDArray[np.float32]:
-    with np.errstate(invalid="ignore"):  # Some processors flag the signalling NaNs.
-        return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)

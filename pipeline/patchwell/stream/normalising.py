@@ -12,7 +12,7 @@ from patchwell.stats import Moments
 from patchwell.store.distribution import item_percentiles
 from patchwell.store.encoding import Encoding
 from patchwell.store.parts import Part
-from patchwell.store.voxels import UNBOUNDED, Bounds, Terms
+from patchwell.store.pieces import UNBOUNDED, Bounds, Terms
 from patchwell.stream.arguments import one_of, only_for
 from patchwell.stream.selection import Selection
 
