@@ -19,7 +19,7 @@ from pydantic import (
 
 from patchwell import limits
 from patchwell.errors import OptionError
-from patchwell.paths import StrPath, absolute_path
+from patchwell.paths import StrPath, located
 from patchwell.radii import parse_radii
 from patchwell.text import listed, with_decimal_point
 from patchwell.units import SCANNER, Spacing, format_bytes, parse_bytes, parse_seconds, unit_named
@@ -93,7 +93,6 @@ def _duration(value: Any) -> str:
 
 
 def _address(text: str) -> str:
-    refuse_credentials(text)
     if not re.fullmatch(r"(\w+://)?\S+:\d+|inproc://\S+", text):
         raise ValueError("expected a Dask scheduler's address, such as tcp://10.0.0.5:8786")
     return text
@@ -120,6 +119,13 @@ def _class_names(value: Any) -> list[str]:
     return names
 
 
+def _refuse_secrets(given: Mapping[str, Any]) -> None:
+    """Before any other check, since their messages quote the value."""
+    for name, value in given.items():
+        for text in [name, *(value if isinstance(value, list | tuple) else [value])]:
+            refuse_credentials(str(text))
+
+
 def _names_a_file(text: str) -> bool:
     return text.lower().endswith((".txt", ".json"))
 
@@ -140,7 +146,7 @@ _AnyCase = BeforeValidator(_lower)
 class Options(BaseModel):
     """How a dataset is prepared. A rerun inherits the stored options that it doesn't mention."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     patch: _Sides | None = Field(
         default=None, description="Patch size of the stored index: 96 or 80,160,160. Default: 64³ or 256², cut to fit."
@@ -225,6 +231,7 @@ class Options(BaseModel):
     def _none_is_the_default(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
+        _refuse_secrets(given)
         resets = [name for name in cls.model_fields if name in given and given[name] is None]
         return {**given, **{name: cls.model_fields[name].default for name in resets}}
 
@@ -239,12 +246,10 @@ def with_paths_from(folder: StrPath, options: Options) -> Options:
     """Make the options' paths absolute, so that a later run from elsewhere can inherit them."""
     given = options.model_dump(exclude_unset=True) | ({"classes": file} if (file := class_file(options)) else {})
     for name in ("masks", "paired", "points", "labels", *(["classes"] if file else [])):
-        if "://" in (given.get(name) or ""):
-            raise OptionError(f"`{name}` must be a local path; URLs are not read")
         if name == "labels" and _lower(options.labels) == FOLDERS:
             given[name] = FOLDERS
         elif given.get(name):
-            given[name] = absolute_path(given[name], folder)
+            given[name] = str(located(given[name], folder))
     return parse_options(given)
 
 
@@ -253,6 +258,7 @@ def parse_options(given: Mapping[str, Any], *, none_resets: bool = False) -> Opt
 
     Flags and TOML have no null, so with `none_resets` the word `none` stands for an option's default.
     """
+    _refuse_secrets(given)
     if none_resets:
         given = {name: None if _lower(value) in ("none", ["none"]) else value for name, value in given.items()}
     try:

@@ -8,8 +8,9 @@ from typing import Any
 
 from patchwell.errors import OptionError
 from patchwell.options import Options, parse_options, with_paths_from
-from patchwell.paths import StrPath, absolute_path
+from patchwell.paths import StrPath, absolute_path, located
 from patchwell.text import read_text
+from patchwell.urls import refuse_credentials
 from patchwell.wording import suggestion
 
 _OWN_KEYS = ("source", "output", "schedule", "timezone")
@@ -26,6 +27,7 @@ class Recipe:
 
 def read_recipe(file: StrPath) -> Recipe:
     """Paths in a recipe are relative to its folder. Raises `OptionError`."""
+    refuse_credentials(str(file))
     path = absolute_path(file)
     text = read_text(path, OptionError)
     try:
@@ -34,11 +36,21 @@ def read_recipe(file: StrPath) -> Recipe:
         for key, value in own.items():
             if value is not None and not (isinstance(value, str) and value):
                 raise OptionError(f"{key}={value!r}: expected text")
-            if value and key in ("source", "output") and "://" not in value:
-                own[key] = str(absolute_path(value, path.parent))
+            if value and key in ("source", "output"):
+                own[key] = str(located(value, path.parent))
         return Recipe(with_paths_from(path.parent, parse_options(entries, none_resets=True)), **own)
     except OptionError as error:
-        raise OptionError(f"{path}: {error}") from None
+        raise OptionError(f"{path}: {_secret_in(text) or error}") from None
+
+
+def _secret_in(text: str) -> OptionError | None:
+    """Any other complaint might quote the line that holds it."""
+    try:
+        for line in text.splitlines():
+            refuse_credentials("" if line.lstrip().startswith("#") else line.partition(" #")[0])
+    except OptionError as error:
+        return error
+    return None
 
 
 def _entries(path: Path, text: str) -> dict[str, Any]:

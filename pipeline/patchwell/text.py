@@ -1,24 +1,22 @@
 """Text as people and their programs write it."""
 
 import codecs
-from pathlib import Path
 from typing import Any
 
 from patchwell import limits
 from patchwell.errors import PatchwellError, SourceError
+from patchwell.paths import Location, reaching
 from patchwell.units import format_bytes
 
 
-def read_bytes(path: Path, error_type: type[PatchwellError] = SourceError) -> bytes:
-    try:
+def read_bytes(path: Location, error_type: type[PatchwellError] = SourceError) -> bytes:
+    with reaching(path, error_type=error_type):
         if path.stat().st_size > limits.TABLE_BYTES:
             raise error_type(f"{path}: it is over {format_bytes(limits.TABLE_BYTES)}, the limit for a table")
         return path.read_bytes()
-    except OSError as error:
-        raise error_type(f"{path}: it can't be read ({error.strerror})") from error
 
 
-def read_text(path: Path, error_type: type[PatchwellError] = SourceError) -> str:
+def read_text(path: Location, error_type: type[PatchwellError] = SourceError) -> str:
     """With `\\n` for every line end, and no byte-order mark."""
     data = read_bytes(path, error_type)
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

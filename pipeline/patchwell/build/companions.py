@@ -2,20 +2,20 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from patchwell.build.budget import Budget
 from patchwell.build.pictures import unify_pictures
 from patchwell.errors import SourceError
 from patchwell.labels.aligning import aligned
 from patchwell.labels.mask_pictures import as_masks, refuse_other_palettes
-from patchwell.labels.pairing import MASK_WORDS, TARGET_WORDS, Pairs, pair, words
+from patchwell.labels.pairing import MASK_WORDS, TARGET_WORDS, Pairs, awaited, pair, words
 from patchwell.options import Options
-from patchwell.paths import split_key
+from patchwell.paths import Location, is_within, split_key
 from patchwell.sources.axes import Reading
 from patchwell.sources.find import Found, Selection, find_files
 from patchwell.sources.header import shared
 from patchwell.sources.opening import Fault, Opened, open_files
+from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.store.root import is_dataset
 from patchwell.wording import counted, dimensions, grouped_notes, some
@@ -35,20 +35,25 @@ class Companions:
     palette: bytes | None
 
 
+def is_passed_over(folder: Location) -> bool:
+    """Datasets are no inputs. At a URL, the listing tells whether a request is worth it."""
+    return (folder / "zarr.json").is_file() and is_dataset(folder)
+
+
 def companion_path(options: Options, role: str) -> str | None:
     return options.masks if role == "mask" else options.paired
 
 
 def set_apart(
-    source: Path, files: list[Found], options: Options, palette: bytes | None
+    source: Location, files: list[Found], options: Options, palette: bytes | None
 ) -> tuple[list[Found], list[Companions]]:
     """The files that are items, and those of each companion. They may lie in one folder."""
     found, items = [], files
     given = {role: split_key(text) for role in _NOUNS if (text := companion_path(options, role))}
     for role, (path, key) in given.items():
-        theirs = find_files(path, Selection(), skip=is_dataset).files
+        theirs = find_files(path, Selection(), skip=is_passed_over).files
         single = files[0].path == source and theirs[0].path == path
-        if files[0].base.is_relative_to(theirs[0].base) or theirs[0].base.is_relative_to(files[0].base):
+        if is_within(files[0].base, theirs[0].base) or is_within(theirs[0].base, files[0].base):
             ours, every = set(map(_place, files)), set(map(_place, theirs))
             # With a key, each file holds an image and its companion.
             if not (key is not None and ours <= every):
@@ -64,7 +69,7 @@ def set_apart(
         found.append(Companions(role, theirs, key, single, palette if role == "mask" else None))
     files = items
     if options.labels and split_key(options.labels)[1] is None:
-        labels = Path(options.labels)
+        labels = split_key(options.labels)[0]
         files = [file for file in files if file.name != labels.name or file.path != labels] or files
     return files, found
 
@@ -93,6 +98,7 @@ def add_companions(
     companions: Companions,
     options: Options,
     budget: Budget,
+    settling: Settling,
     faults: list[Fault],
     notes: list[str],
 ) -> dict[str, Source]:
@@ -100,18 +106,20 @@ def add_companions(
     noun, is_mask = _NOUNS[companions.role], companions.role == "mask"
     volumes = any(one.native.ndim == 3 for one in images.values())
     reading = Reading(options.axes, companions.key, None, volumes, True)
-    opened, pairs = _open_pairs(images, companions, reading, budget)
+    opened, pairs = _open_pairs(images, companions, reading, budget, settling)
     if pairs.faults and not is_mask and (options.axes or "").startswith("c"):
         # The targets' channels may be files of their own, as the images' may.
-        joined = _open_pairs(images, companions, replace(reading, any_channels=False), budget)
+        joined = _open_pairs(images, companions, replace(reading, any_channels=False), budget, settling)
         opened, pairs = min((opened, pairs), joined, key=lambda attempt: len(attempt[1].faults))
     notes += pairs.notes
     # An unreadable one matters only if an item is left without.
-    if pairs.faults:
-        faults += [Fault(f"{noun} {fault.name}", fault.message) for fault in opened.faults] + pairs.faults
-    elif opened.faults:
-        unread = [fault.name for fault in opened.faults]
+    bad = [fault for fault in opened.faults if not fault.waits]
+    if any(not fault.waits for fault in pairs.faults):
+        faults += [replace(fault, name=f"{noun} {fault.name}") for fault in bad]
+    elif bad:
+        unread = [fault.name for fault in bad]
         notes.append(f"{counted(len(unread), noun)} that can't be read and that no item needs: {some(unread)}")
+    faults += pairs.faults
 
     laid, remarks = {}, []
     for item, other in pairs.by_item.items():
@@ -130,13 +138,25 @@ def add_companions(
 
 
 def _open_pairs(
-    images: Mapping[str, Source], companions: Companions, reading: Reading, budget: Budget
+    images: Mapping[str, Source], companions: Companions, reading: Reading, budget: Budget, settling: Settling
 ) -> tuple[Opened, Pairs]:
-    opened, is_mask = open_files(companions.files, reading, budget.admit), companions.role == "mask"
+    opened, is_mask = open_files(companions.files, reading, budget.admit, settling), companions.role == "mask"
     if companions.palette is not None:
         refuse_other_palettes(opened, companions.palette)
     others, notes = as_masks(opened.sources) if is_mask else (opened.sources, unify_pictures(opened.sources))
     pairs = pair(images, others, _NOUNS[companions.role], companions.both_single)
+    if coming := {fault.name: fault.message for fault in opened.faults if fault.waits}:
+        pairs = _with_waiting(pairs, images, coming, _NOUNS[companions.role])
     return opened, replace(
         pairs, notes=[*(f"{_NOUNS[companions.role]}s: {one}" for one in opened.notes), *notes, *pairs.notes]
     )
+
+
+def _with_waiting(pairs: Pairs, images: Mapping[str, Source], coming: Mapping[str, str], noun: str) -> Pairs:
+    """An item whose partner is still being written doesn't lack one."""
+    lone = {fault.name: images[fault.name] for fault in pairs.faults}
+    messages = awaited(lone, coming, noun)
+    if not (messages or pairs.by_item):  # Single files and series belong together whatever their names.
+        messages = dict.fromkeys(lone, next(iter(coming.values())))
+    faults = [Fault(one.name, messages[one.name], waits=True) if one.name in messages else one for one in pairs.faults]
+    return replace(pairs, faults=faults)

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from patchwell.errors import SourceError
+from patchwell.errors import SourceError, UnsettledError
 from patchwell.sources.header import UnreadableError
 from patchwell.sources.opening import Fault
 from patchwell.sources.source import Source
+from patchwell.wording import some
 
 _MOST_SHOWN = 1000
 
@@ -16,15 +17,39 @@ def distinct_messages(faults: Iterable[Fault]) -> list[str]:
     return list(dict.fromkeys(fault.message for fault in faults))
 
 
-def one_error(faults: Iterable[Fault], can_skip: bool) -> SourceError:
-    messages = distinct_messages(faults)
+def bad_ones(faults: Iterable[Fault]) -> list[Fault]:
+    """A file that waits is no bad input."""
+    return [fault for fault in faults if not fault.waits]
+
+
+def waiting_names(faults: Iterable[Fault]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(fault.name for fault in faults if fault.waits))
+
+
+def waiting_notes(faults: Iterable[Fault]) -> list[str]:
+    names = waiting_names(faults)
+    return [f"still being written, and left for a later run: {some(names)}"] if names else []
+
+
+def one_error(faults: Sequence[Fault], can_skip: bool) -> SourceError:
+    """An `UnsettledError` if they all just wait."""
+    bad = bad_ones(faults)
+    if not bad:
+        first, *others = distinct_messages(faults)
+        return UnsettledError(first + (f"; {len(others):,} more wait too" if others else ""))
+    messages, passing = distinct_messages(bad), any(fault.passing for fault in bad)
     if len(messages) == 1:
-        return SourceError(messages[0])
+        return SourceError(messages[0], passing=passing)
     mend = "`exclude` leaves files out" + (", and on_error=skip publishes the rest" if can_skip else "")
     more = [f"and {len(messages) - _MOST_SHOWN:,} more"] if len(messages) > _MOST_SHOWN else []
-    return SourceError(
-        "\n  ".join([f"{len(messages):,} inputs can't be used ({mend}):", *messages[:_MOST_SHOWN], *more])
-    )
+    lines = [f"{len(messages):,} inputs can't be used ({mend}):", *messages[:_MOST_SHOWN], *more]
+    return SourceError("\n  ".join(lines), passing=passing)
+
+
+def nothing_usable(faults: Sequence[Fault], on_error: str) -> SourceError:
+    """Bad inputs that would be skipped are not why a run has nothing to publish, if others wait."""
+    waiting = [fault for fault in faults if fault.waits]
+    return one_error(waiting if waiting and on_error == "skip" else faults, can_skip=False)
 
 
 @contextmanager
@@ -32,9 +57,11 @@ def along_with(faults: Sequence[Fault], notes: Sequence[str] = ()) -> Iterator[N
     """An error that ends the run may only follow from the bad files so far or from how others were read."""
     try:
         yield
+    except UnsettledError:
+        raise
     except SourceError as error:
-        message = "\n  Note: ".join([str(error), *notes])
-        raise one_error([*faults, Fault("", message)], can_skip=False) from error.__cause__
+        message = "\n  Note: ".join([str(error), *notes, *waiting_notes(faults)])
+        raise one_error([*faults, Fault("", message, error.passing)], can_skip=False) from error.__cause__
 
 
 @contextmanager

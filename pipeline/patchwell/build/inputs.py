@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from patchwell.build.budget import Budget
-from patchwell.build.companions import Companions, add_companions, set_apart
-from patchwell.build.faults import along_with, one_error
+from patchwell.build.companions import Companions, add_companions, is_passed_over, set_apart
+from patchwell.build.faults import along_with, nothing_usable
 from patchwell.build.pictures import turned_photos, unify_pictures
 from patchwell.build.settings import Settings
 from patchwell.labels.item_labels import read_spacings
 from patchwell.options import Options
+from patchwell.paths import Location, path_below
 from patchwell.sources.axes import Reading
 from patchwell.sources.find import Found, Selection, find_files, matches
 from patchwell.sources.header import UnreadableError, shared
@@ -19,7 +19,6 @@ from patchwell.sources.layouts import one_reconstruction, run_name
 from patchwell.sources.opening import Fault, open_files
 from patchwell.sources.regrid import resampled, resized
 from patchwell.sources.source import Source
-from patchwell.store.root import is_dataset
 from patchwell.store.versions import Version
 from patchwell.wording import grouped_notes, some
 
@@ -39,11 +38,11 @@ class Inputs:
     passed_over: set[str] = field(default_factory=set)
 
 
-def open_inputs(source: Path, settings: Settings, budget: Budget, previous: Version | None) -> Inputs:
+def open_inputs(source: Location, settings: Settings, budget: Budget, previous: Version | None) -> Inputs:
     options, layout = settings.options, settings.layout
-    within = layout.folder.relative_to(source).as_posix() if layout and layout.folder != source else ""
+    within = path_below(source, layout.folder) if layout and layout.folder != source else ""
     inputs = Inputs(Selection(options.include, options.exclude, within))
-    listing = find_files(source, inputs.selection, skip=is_dataset)
+    listing = find_files(source, inputs.selection, skip=is_passed_over)
     files, companions = set_apart(source, listing.files, options, _stored_palette(settings, previous))
     inputs.notes += listing.notes
     if layout and layout.by_run:
@@ -53,10 +52,12 @@ def open_inputs(source: Path, settings: Settings, budget: Budget, previous: Vers
     inputs.passed_over = {file.relative for file in listing.files} - inputs.tried
     budget.admit(files=len(files) + sum(len(one.files) for one in companions))
 
-    opened = open_files(files, Reading.of(options), budget.admit)
+    opened = open_files(files, Reading.of(options), budget.admit, settings.settling)
     images, inputs.faults = opened.sources, opened.faults
     if not images:
-        raise one_error(inputs.faults or [Fault("", f"{source}: none of its files holds an image")], can_skip=False)
+        raise nothing_usable(
+            inputs.faults or [Fault("", f"{source}: none of its files holds an image")], options.on_error
+        )
     if layout and layout.by_run:
         images = _named_after_runs(images)
     idle = _exclude_series(images, listing.idle, options)
@@ -67,11 +68,14 @@ def open_inputs(source: Path, settings: Settings, budget: Budget, previous: Vers
     inputs.sources["image"] = images
     with along_with(inputs.faults):
         if layout and layout.spacing_table and not options.spacing:
+            settings.settling.require(layout.spacing_table)
             for item, spacing in read_spacings(layout.spacing_table, images).items():
                 images[item] = replace(images[item], native=replace(images[item].native, spacing=spacing))
         inputs.faults += _regrid(images, options)
         for one in companions:
-            inputs.sources[one.role] = add_companions(images, one, options, budget, inputs.faults, inputs.notes)
+            inputs.sources[one.role] = add_companions(
+                images, one, options, budget, settings.settling, inputs.faults, inputs.notes
+            )
     return inputs
 
 

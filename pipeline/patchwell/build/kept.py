@@ -1,7 +1,6 @@
 """What a run keeps of the previous version where a source is gone or bad, so that a lost mount loses no data."""
 
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from patchwell.build.items import Flags, Items, origin_of
 from patchwell.errors import DatasetError
 from patchwell.geometry import Geometry
 from patchwell.options import Options
+from patchwell.paths import Location
 from patchwell.sources.find import matches
 from patchwell.store.catalogue import Catalogue
 from patchwell.store.places import Places
@@ -19,7 +19,7 @@ from patchwell.wording import counted, some
 
 
 def carry_over(
-    previous: Version | None, source: Path, inputs: Inputs, options: Options
+    previous: Version | None, source: Location, inputs: Inputs, options: Options
 ) -> tuple[list[str], list[str], list[str]]:
     """The ids to keep as they are stored: those whose source is gone, and those whose source is bad. Also notes."""
     if previous is None:

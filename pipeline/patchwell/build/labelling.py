@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,8 @@ from patchwell.labels.class_names import ChosenClasses, chosen_classes
 from patchwell.labels.item_labels import read_labels
 from patchwell.labels.label_values import ItemLabels
 from patchwell.labels.point_classes import ItemPoints, match_points
-from patchwell.options import Options
+from patchwell.options import FOLDERS, Options, class_file
+from patchwell.paths import located, split_key
 from patchwell.points import Points
 from patchwell.radii import EVERY_CLASS
 from patchwell.sources.source import Source
@@ -55,9 +55,14 @@ def read_annotations(
     images: Mapping[str, Source],
     settings: Settings,
     previous: Version | None,
+    coming: Collection[str],
 ) -> Annotations:
     """`classes` is for masks and points if there are any, and the column options are for `labels` if that is given."""
-    options, chosen = settings.options, chosen_classes(settings.options)
+    options, settling = settings.options, settings.settling
+    for table in (class_file(options), options.labels):
+        if table and table != FOLDERS:
+            settling.require(split_key(table)[0])
+    chosen = chosen_classes(options)
     for_labels = ChosenClasses() if options.masks or options.points else chosen
     stacked = all(one.counted_by for one in images.values())
     labels = read_labels(items, stacked, options, for_labels, previous.label_classes if previous else ())
@@ -65,13 +70,13 @@ def read_annotations(
         return Annotations(chosen, ItemPoints(), labels)
     if options.labels:
         options = options.model_copy(update={"id_column": None, "label_column": None})
-    points = match_points(
-        {item: one for item, one in items.items() if one and item not in unplaceable}, images, options, chosen
-    )
+    placeable = {item: one for item, one in items.items() if one and item not in unplaceable}
+    points = match_points(placeable, images, options, chosen, settling, coming)
     # Skipping the only list would publish every item as unlabelled.
-    if any(not fault.name for fault in points.faults) and (not points.points or Path(str(options.points)).is_file()):
+    if any(not fault.name for fault in points.faults) and (not points.points or located(str(options.points)).is_file()):
         raise one_error(points.faults, can_skip=False)
-    if "radius" not in settings.filled:
+    # The lists that wait may have the classes that the others lack.
+    if "radius" not in settings.filled and not coming and not any(fault.waits for fault in points.faults):
         _check_radii(options, points.classes[1:])
     faults = tuple(replace(fault, name=fault.name or "points") for fault in points.faults)
     return Annotations(chosen, replace(points, faults=faults), labels)

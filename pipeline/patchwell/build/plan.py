@@ -1,17 +1,17 @@
 """Stage 1: from headers alone, decide what the dataset will hold and what must be converted. Writes nothing."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.build.budget import Budget
+from patchwell.build.companions import is_passed_over
 from patchwell.build.costs import count_threads
-from patchwell.build.faults import along_with, one_error
+from patchwell.build.faults import along_with, nothing_usable, waiting_names
 from patchwell.build.folding import Grouping, group_items
 from patchwell.build.index_grid import count_patches, index_grid
 from patchwell.build.inputs import open_inputs
@@ -24,20 +24,22 @@ from patchwell.errors import DatasetError, OptionError, SourceError
 from patchwell.geometry import Geometry
 from patchwell.grid import Grid
 from patchwell.options import Options
-from patchwell.paths import StrPath, absolute_path
+from patchwell.paths import Location, StrPath, is_within, located, reaching
+from patchwell.sources.formats import without_suffix
 from patchwell.sources.opening import Fault
 from patchwell.sources.picture import Picture
 from patchwell.sources.source import Source
 from patchwell.store.catalogue import Catalogue
-from patchwell.store.root import is_dataset, version_to_replace
+from patchwell.store.root import version_to_replace
 from patchwell.store.versions import ROLES, Version
+from patchwell.urls import remembering
 from patchwell.wording import counted, natural_order, some
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Plan:
-    source: Path
-    output: Path
+    source: Location
+    output: Location
     settings: Settings
     # The name of the current version, and its tables unless they are damaged.
     replaces: str | None
@@ -66,11 +68,18 @@ class Plan:
 
 def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) -> Plan:
     """`reserved` is the bytes of `memory` that the caller's own machinery takes."""
-    source, output = _local_path(source, "SOURCE"), _local_path(output, "OUTPUT")
-    name = version_to_replace(output)
-    _check_apart(source, output)
-    recorded, previous = _previous(output, name, given) if name else (None, None)
-    settings = settle(source, given, recorded)
+    origin, root = _place(source, "SOURCE"), _place(output, "OUTPUT")
+    name = version_to_replace(root)
+    recorded, previous = _previous(root, name, given) if name else (None, None)
+    # Only after the root was read, so that no listing is older than the version.
+    with remembering():
+        _check_apart(origin, root)
+        return _plan(origin, root, settle(origin, given, recorded), name, previous, reserved)
+
+
+def _plan(
+    source: Location, output: Location, settings: Settings, name: str | None, previous: Version | None, reserved: int
+) -> Plan:
     options, budget = settings.options, Budget(settings.options, reserved)
 
     inputs = open_inputs(source, settings, budget, previous)
@@ -81,7 +90,9 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     stored, unplaceable = stored_geometries(items, catalogue, previous, set(missing))
     with along_with(faults, inputs.notes):
         native = {item: images[item].native if item in images else stored.get(item) for item in items.ids}
-        annotations = read_annotations(native, unplaceable, images, settings, previous)
+        waiting = waiting_names(faults)
+        coming = {*map(without_suffix, waiting), *(unreadable if waiting else ())}
+        annotations = read_annotations(native, unplaceable, images, settings, previous, coming)
         faults += annotations.points.faults
         items = items.without(annotations.labels.unwanted)
         faults += _unlike(source, items, stored, previous)
@@ -99,7 +110,7 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     threads = count_threads(items, pending, budget, faults)
     usable = _usable(items, faults)
     if not usable.any():
-        raise one_error(faults or [Fault("", f"{source}: the options leave none of its items")], can_skip=False)
+        raise nothing_usable(faults or [Fault("", f"{source}: the options leave none of its items")], options.on_error)
     pending = {role: flags & usable for role, flags in pending.items()}
     work = ((role, items.source(role, at)) for role in pending for at in np.flatnonzero(pending[role]).tolist())
     notes += ["the previous version was damaged, so folds and class ids were made anew"] * bool(name and not previous)
@@ -125,7 +136,7 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     )
 
 
-def _previous(output: Path, name: str, given: Options) -> tuple[Version | None, Version | None]:
+def _previous(output: Location, name: str, given: Options) -> tuple[Version | None, Version | None]:
     """The current version if its record can be read, and again if its tables can."""
     recorded = None
     try:
@@ -140,27 +151,31 @@ def _previous(output: Path, name: str, given: Options) -> tuple[Version | None, 
     return recorded, recorded
 
 
-def _local_path(path: StrPath, role: str) -> Path:
-    text = os.fspath(path)
-    if not text or "://" in text:
-        raise OptionError(f"{role} must be a local path; URLs and empty paths are not read")
-    return absolute_path(text)
+def _place(path: StrPath, role: str) -> Location:
+    if not path:
+        raise OptionError(f"{role} must be a path or a URL; an empty one is not read")
+    return located(path)
 
 
-def _check_apart(source: Path, output: Path) -> None:
-    if source.resolve().is_relative_to(output.resolve()) or is_dataset(source):
-        raise OptionError(f"{source}: SOURCE is in a Patchwell dataset; the order is SOURCE, then OUTPUT")
+def _check_apart(source: Location, output: Location) -> None:
+    with reaching(source):
+        if is_within(source.resolve(), output.resolve()) or (source.is_dir() and is_passed_over(source)):
+            raise OptionError(f"{source}: SOURCE is in a Patchwell dataset; the order is SOURCE, then OUTPUT")
     for folder in output.resolve().parents:
-        if any((folder / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
-            raise OptionError(f"{output}: OUTPUT lies inside the zarr store {folder}; choose a place outside it")
+        # One may be allowed into OUTPUT alone.
+        with reaching(folder, error_type=DatasetError), suppress(PermissionError):
+            if any((folder / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
+                raise OptionError(f"{output}: OUTPUT lies inside the zarr store {folder}; choose a place outside it")
 
 
-def _catalogue(output: Path, items: Items, previous: Version | None) -> Catalogue:
+def _catalogue(output: Location, items: Items, previous: Version | None) -> Catalogue:
     keys = np.concatenate([*items.keys.values(), *(items.stored_keys(role, previous) for role in items.keys)])
     return Catalogue(output, keys, {name for role in ROLES for name in previous.places(role).names} if previous else ())
 
 
-def _unlike(source: Path, items: Items, stored: Mapping[str, Geometry], previous: Version | None) -> Iterator[Fault]:
+def _unlike(
+    source: Location, items: Items, stored: Mapping[str, Geometry], previous: Version | None
+) -> Iterator[Fault]:
     """Items must share a batch. Where some are like those stored, the others are bad inputs; else it is in doubt."""
     for role in set(items.sources) - {"mask"}:
         kinds = defaultdict(list)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from patchwell.build.convert import Converted
 from patchwell.build.downcast import REMARKS
-from patchwell.build.faults import distinct_messages
+from patchwell.build.faults import bad_ones, distinct_messages, waiting_names, waiting_notes
 from patchwell.build.folding import rarest_classes
 from patchwell.build.labelling import Member, final_labels, final_points, renumbered, spatial_classes
 from patchwell.build.plan import Plan
@@ -16,6 +16,7 @@ from patchwell.labels.folds import regression_strata
 from patchwell.labels.mask_pictures import indexed_palette
 from patchwell.points import Points
 from patchwell.radii import radii_of
+from patchwell.sources.formats import without_suffix
 from patchwell.store.patch_index import VoxelIndex
 from patchwell.store.publishing import Contents, publish_version
 from patchwell.store.ragged import Integers
@@ -62,13 +63,14 @@ def publish(plan: Plan, converted: Converted, index: VoxelIndex) -> Outcome:
         folding=grouping.folding,
         folds=grouping.assign(ids, _strata(labels, bool(label_classes), points, index)),
         groups=grouping.groups,
-        skipped=[(fault.name, fault.message) for fault in converted.faults],
+        skipped=[(fault.name, fault.message) for fault in bad_ones(converted.faults)],
     )
     version = publish_version(plan.output, previous, contents)
     notes = [*plan.notes, *converted.mask_classes.notes, *about_points, *about_labels, *grouping.notes]
     if previous:
         notes += renumbered(previous.classes, classes) + renumbered(previous.label_classes, label_classes)
-    return Outcome(version, converted.count, version is not previous, (*notes, *_remarks(converted, members)))
+    notes += [*_remarks(converted, members), *waiting_notes(converted.faults)]
+    return Outcome(version, converted.count, version is not previous, tuple(notes), waiting_names(converted.faults))
 
 
 def _members(plan: Plan, converted: Converted) -> list[Member]:
@@ -103,7 +105,8 @@ def _remarks(converted: Converted, members: Sequence[Member]) -> Iterator[str]:
     for role in sorted(set(converted.places) - {"image"}):
         if without := [members[at].id for at in np.flatnonzero(~converted.places[role].found).tolist()]:
             yield f"{some(without)}: kept as stored, and so without a {'mask' if role == 'mask' else 'paired image'}"
-    if messages := distinct_messages(converted.faults):
-        kept = [member.id for member in members if member.is_stale]
+    if messages := distinct_messages(bad_ones(converted.faults)):
+        waiting = {name for one in waiting_names(converted.faults) for name in (one, without_suffix(one))}
+        kept = [member.id for member in members if member.is_stale and member.id not in waiting]
         stays = f"; the stored {some(kept)} stayed as before" if kept else ""
         yield f"{counted(len(messages), 'bad input')} skipped{stays}"

@@ -1,12 +1,13 @@
 """The options that a run goes by: those given, then those stored, then a known layout's."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from patchwell.errors import OptionError
+from patchwell.errors import OptionError, SourceError
 from patchwell.options import Options, parse_options, with_paths_from
+from patchwell.paths import Location
 from patchwell.sources.layouts import KnownLayout, known_layout
+from patchwell.sources.settling import Settling
 from patchwell.store.versions import Version
 
 
@@ -18,6 +19,7 @@ class Settings:
     layout: KnownLayout | None
     # The options that the layout supplied.
     filled: dict[str, Any]
+    settling: Settling
 
     @property
     def notes(self) -> list[str]:
@@ -31,14 +33,17 @@ def _shown(value: Any) -> str:
     return ",".join(value) if isinstance(value, list) else str(value)
 
 
-def settle(source: Path, given: Options, previous: Version | None) -> Settings:
+def settle(source: Location, given: Options, previous: Version | None) -> Settings:
     named = with_paths_from("", given).model_dump(exclude_unset=True)
     own = parse_options({**(previous.options if previous else {}), **named})
+    settling = Settling(own.settle)
     layout = known_layout(source, own)
     offered = dict(layout.options) if layout else {}
     if _changes_values(own):
         offered.pop("compression", None)
     options = parse_options(offered | own.model_dump(exclude_unset=True))
+    if previous and not given.subset:
+        _check_labels_stay(source, options, given, previous)
     if options.resample and options.resize:
         raise OptionError("`resample` and `resize` both set the new grid; give one, and reset the other to none")
     if options.compression == "source" and _changes_values(options):
@@ -51,7 +56,17 @@ def settle(source: Path, given: Options, previous: Version | None) -> Settings:
     kept = set(own.model_dump(exclude_defaults=True)) | (own.model_fields_set & set(layout.options if layout else ()))
     # Inherited, one clean-up would have every later run drop items whenever a mount is lost. And clusters come and go.
     to_store = {name: value for name, value in plain.items() if name in kept - {"remove_missing", "scheduler"}}
-    return Settings(options, to_store, layout, {name: plain[name] for name in offered if name not in kept})
+    return Settings(options, to_store, layout, {name: plain[name] for name in offered if name not in kept}, settling)
+
+
+def _check_labels_stay(source: Location, options: Options, given: Options, previous: Version) -> None:
+    """A layout sets its options only while their files are there, so a lost mount would drop the labels unasked."""
+    for name, table in (("masks", "mask"), ("points", "points"), ("labels", "labels")):
+        if table in previous.tables and getattr(options, name) is None and name not in given.model_fields_set:
+            raise SourceError(
+                f"{source}: the dataset has {name} from the {previous.layout} layout, and they are gone; "
+                f"put them back, say where they are with `{name}`, or drop them with {name}=none"
+            )
 
 
 def _changes_values(options: Options) -> bool:

@@ -6,11 +6,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from patchwell import limits
 from patchwell.errors import SourceError
 from patchwell.options import Options, class_file
+from patchwell.paths import Location, located
 from patchwell.text import read_text
 from patchwell.wording import some
 
@@ -33,7 +33,8 @@ def chosen_classes(options: Options) -> ChosenClasses:
     file = class_file(options)
     if file is None:
         return ChosenClasses(options.classes or ())
-    path, text = Path(file), read_text(Path(file))
+    path = located(file)
+    text = read_text(path)
     names = _from_json(path, text) if path.suffix.lower() == ".json" else _from_lines(text)
     if not names or min(names) < 0 or max(names) >= limits.CLASSES:
         raise SourceError(f"{path}: expected names for class ids from 0 to at most {limits.CLASSES - 1:,}")
@@ -55,7 +56,7 @@ def _from_lines(text: str) -> dict[int, str]:
     return {int(one[1]): one[2] for one in numbered} if len(numbered) == len(lines) else dict(enumerate(lines))
 
 
-def _from_json(path: Path, text: str) -> dict[int, str]:
+def _from_json(path: Location, text: str) -> dict[int, str]:
     try:
         table = json.loads(text)
         if isinstance(table, dict) and isinstance(table.get("labels"), dict | list):  # As nnU-Net has it.

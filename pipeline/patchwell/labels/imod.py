@@ -1,6 +1,7 @@
 """The points of an IMOD model."""
 
-from pathlib import Path
+from importlib import import_module
+from io import BytesIO
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from patchwell.errors import SourceError
 from patchwell.extras import import_extra
 from patchwell.labels.point_list import PointList
 from patchwell.options import Options
+from patchwell.paths import Location
 from patchwell.sources.formats import naming
 from patchwell.text import read_bytes
 from patchwell.units import VOXEL
@@ -16,12 +18,13 @@ from patchwell.units import VOXEL
 _FIRST_CENTRE = (0.0, 0.5, 0.5)
 
 
-def read_imod(path: Path, options: Options) -> PointList:
+def read_imod(path: Location, options: Options) -> PointList:
     data = read_bytes(path)
     if not data.startswith(b"IMOD") or b"IEOF" not in data:
         raise SourceError(f"{path}: it is cut short or not an IMOD model")
     with naming(path, "an IMOD model"):
-        model = import_extra("imodmodel", "cryoet").ImodModel.from_file(path)
+        import_extra("imodmodel", "cryoet")
+        model = import_module("imodmodel.parsers").parse_model(BytesIO(data))
     by_object = [
         np.concatenate([np.empty((0, 3)), *(contour.points for contour in one.contours)]) for one in model.objects
     ]

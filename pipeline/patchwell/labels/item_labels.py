@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from patchwell.labels.names import folded, without_decimals
 from patchwell.labels.numbers import is_number
 from patchwell.labels.tables import SHEET_ERROR
 from patchwell.options import FOLDERS, Options
-from patchwell.paths import split_key
+from patchwell.paths import Location, split_key
 from patchwell.sources.formats import format_suffix, naming, read_headers
 from patchwell.sources.header import UnreadableError
 from patchwell.units import Spacing
@@ -78,7 +77,7 @@ def _subjects(found: ItemTable, column: int) -> tuple[str, dict[str, str]]:
     return (found.table.header or [])[column], cells
 
 
-def read_spacings(path: Path, ids: Mapping[str, object]) -> dict[str, Spacing]:
+def read_spacings(path: Location, ids: Mapping[str, object]) -> dict[str, Spacing]:
     """The isotropic voxel sizes, in ångström, in a table's `Voxel spacing` column."""
     found = read_item_table(path, ids, stacked=False)
     column = found.table.column("voxel spacing")
@@ -86,7 +85,7 @@ def read_spacings(path: Path, ids: Mapping[str, object]) -> dict[str, Spacing]:
     return {item: Spacing((size,) * 3, "angstrom") for item, size in sizes.items() if size > 0}
 
 
-def _from_array(path: Path, key: str | None, ids: Mapping[str, object]) -> RawLabels:
+def _from_array(path: Location, key: str | None, ids: Mapping[str, object]) -> RawLabels:
     array = read_headers(path, key)[0].array
     with naming(path):
         if array.shape[:1] != (len(ids),) or math.prod(array.shape[2:]) > 1 or math.prod(array.shape[1:]) > 10**4:

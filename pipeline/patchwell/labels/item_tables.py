@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
-from pathlib import Path
 
 from patchwell.errors import SourceError
 from patchwell.labels.id_columns import FILE_COLUMN, undisputed
 from patchwell.labels.names import ZERO_PADDED, ItemNames, without_decimals
 from patchwell.labels.numbers import is_number
 from patchwell.labels.tables import Row, Table, checked, column_key, is_workbook, read_column, read_table
+from patchwell.paths import Location
 from patchwell.sources.formats import format_suffix
 from patchwell.text import read_text
 from patchwell.wording import some
@@ -48,7 +48,7 @@ class ItemTable:
 
 
 def read_item_table(
-    path: Path, ids: Collection[str], stacked: bool, id_column: str | None = None, label_column: str | None = None
+    path: Location, ids: Collection[str], stacked: bool, id_column: str | None = None, label_column: str | None = None
 ) -> ItemTable:
     """With `stacked`, all items are rows of stacks, and a table that names none pairs with them in order."""
     given = {column_key(name) for name in (id_column, label_column) if name}
@@ -101,7 +101,7 @@ def read_item_table(
     return found
 
 
-def _from_json(path: Path) -> Table:
+def _from_json(path: Location) -> Table:
     try:
         # As pairs, so that a name given twice is noticed.
         pairs = json.loads(read_text(path), object_pairs_hook=tuple)

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from patchwell import limits
 from patchwell.errors import SourceError
 from patchwell.labels.class_names import ChosenClasses, lookalikes
 from patchwell.labels.point_classes import check_chosen
+from patchwell.paths import Location
 from patchwell.wording import counted, natural_order, some
 
 _MANY_CLASSES = 20
@@ -42,7 +42,7 @@ class ItemLabels:
 
 
 def numbered(
-    origin: Path | str, raw: RawLabels, kind: str | None, chosen: ChosenClasses, known: Sequence[str]
+    origin: Location | str, raw: RawLabels, kind: str | None, chosen: ChosenClasses, known: Sequence[str]
 ) -> ItemLabels:
     """`kind` is `label_type`."""
     distinct: set[str | float] = set(raw.values.values())
@@ -84,7 +84,7 @@ def _whole_numbers(
     return ItemLabels(values, (*names, *map(str, range(len(names), max(high + 1, stored)))), notes=notes)
 
 
-def _named(origin: Path | str, raw: RawLabels, chosen: ChosenClasses, known: Sequence[str]) -> ItemLabels:
+def _named(origin: Location | str, raw: RawLabels, chosen: ChosenClasses, known: Sequence[str]) -> ItemLabels:
     distinct: set[str | float] = set(raw.values.values())
     names = {value: value if isinstance(value, str) else str(int(value)) for value in distinct}
     found = list(raw.order) or sorted(names.values(), key=natural_order)

@@ -9,6 +9,7 @@ from functools import partial
 from patchwell.labels.mask_codes import ONE_HOT_HINT
 from patchwell.labels.names import folded
 from patchwell.labels.unpaired import why_unpaired
+from patchwell.sources.formats import without_suffix
 from patchwell.sources.opening import Fault
 from patchwell.sources.picture import Picture
 from patchwell.sources.source import Source
@@ -59,6 +60,19 @@ def pair(items: Mapping[str, Source], others: Mapping[str, Source], what: str, b
     if spare:
         pairs.notes.append(f"{counted(len(spare), what)} without an item left out: {some(list(spare.values()))}")
     return pairs
+
+
+def awaited(items: Mapping[str, Source], coming: Mapping[str, str], what: str) -> dict[str, str]:
+    """By item, the message of the file that it would pair with. `coming` has these by path, for unread files."""
+    ours, found = _by_array(items), dict[str, str]()
+    ids = {without_suffix(path): message for path, message in coming.items()}
+    # It may be a slice or a channel of the partner.
+    by_folder = {name.rpartition("/")[0]: message for name, message in ids.items()}
+    by_stem = {re.sub(r"[\W_]*[^\W_]+$", "", name): message for name, message in ids.items()}
+    for theirs in (by_stem, by_folder, ids):
+        for name, partner in _partners(ours, [name for name in theirs if name], what, []).items():
+            found |= dict.fromkeys((row.id for row in ours[name]), theirs[partner])
+    return found
 
 
 def _by_array(sources: Mapping[str, Source]) -> dict[str, list[Source]]:

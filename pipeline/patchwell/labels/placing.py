@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from patchwell.errors import SourceError
 from patchwell.geometry import Geometry
 from patchwell.labels.point_list import FRACTION
+from patchwell.paths import Location
 from patchwell.points import inside
 from patchwell.sources.opening import Fault
 from patchwell.sources.source import Source
@@ -26,7 +26,7 @@ _FEW_SHARE = 0.05
 class Picks:
     """One file's points for one item, in the file's unit and in (z,) y, x order."""
 
-    path: Path
+    path: Location
     item: str
     geometry: Geometry
     coords: NDArray[np.float64]

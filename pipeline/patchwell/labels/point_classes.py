@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -15,8 +14,10 @@ from patchwell.labels.class_names import BACKGROUND, ChosenClasses, lookalikes
 from patchwell.labels.placing import check_placement
 from patchwell.labels.point_files import read_picks
 from patchwell.options import Options
+from patchwell.paths import Location, located
 from patchwell.points import Points
 from patchwell.sources.opening import Fault
+from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.wording import counted, natural_order, some, suggestion
 
@@ -42,15 +43,24 @@ class ItemPoints:
 
 
 def match_points(
-    items: Mapping[str, Geometry], sources: Mapping[str, Source], options: Options, chosen: ChosenClasses
+    items: Mapping[str, Geometry],
+    sources: Mapping[str, Source],
+    options: Options,
+    chosen: ChosenClasses,
+    settling: Settling,
+    coming: Collection[str],
 ) -> ItemPoints:
-    """Read `options.points` into the items' own voxels. The classes are those to keep, in order."""
+    """Read `options.points` into the items' own voxels. The classes are those to keep, in order.
+
+    `coming` names the items whose files are still being written. Their picks may be for the new content.
+    """
     if options.points is None:
         return ItemPoints()
-    root = Path(options.points)
-    lists = read_picks(root, items, sources, options)
-    outside, misplaced = check_placement(lists.every)
-    faults = (*lists.faults, *misplaced)
+    root = located(options.points)
+    lists = read_picks(root, items, sources, options, settling, coming)
+    every = [picks for picks in lists.every if picks.item not in coming]
+    outside, misplaced = check_placement(every)
+    faults = (*(fault for fault in lists.faults if fault.waits or fault.name not in coming), *misplaced)
     found = sorted(lists.classes, key=natural_order)
     if chosen.by_id:
         found, numbered, chosen = _from_class_file(root, found, chosen, shared_with_masks=bool(options.masks))
@@ -59,7 +69,7 @@ def match_points(
     classes = _classes(root, found, chosen, shared_with_masks=bool(options.masks))
     ids = {name: number for number, name in enumerate(classes)} | numbered
     by_item, unusable = defaultdict(list), {fault.name for fault in faults}
-    for picks in lists.every:
+    for picks in every:
         if picks.item not in unusable:
             by_item[picks.item].append(picks)
     points = {}
@@ -80,7 +90,7 @@ def match_points(
 
 
 def _from_class_file(
-    root: Path, found: list[str], chosen: ChosenClasses, shared_with_masks: bool
+    root: Location, found: list[str], chosen: ChosenClasses, shared_with_masks: bool
 ) -> tuple[list[str], dict[str, int], ChosenClasses]:
     """The found classes that are names, the ids of those that are numbers, and the file's names after a background."""
     first = chosen.names[0]
@@ -93,7 +103,7 @@ def _from_class_file(
     return names, numbered, ChosenClasses((BACKGROUND,) * shift + chosen.names, by_id=True)
 
 
-def _classes(root: Path, found: list[str], chosen: ChosenClasses, shared_with_masks: bool) -> tuple[str, ...]:
+def _classes(root: Location, found: list[str], chosen: ChosenClasses, shared_with_masks: bool) -> tuple[str, ...]:
     names = list(chosen.after_background or found)
     if chosen.by_id:
         names += [name for name in found if name not in chosen.names]
@@ -106,7 +116,7 @@ def _classes(root: Path, found: list[str], chosen: ChosenClasses, shared_with_ma
     return BACKGROUND, *names
 
 
-def check_chosen(root: Path | str, chosen: Collection[str], found: Sequence[str]) -> None:
+def check_chosen(root: Location | str, chosen: Collection[str], found: Sequence[str]) -> None:
     """A class may have no examples yet, but one that is nearly another's name is a slip."""
     for name in chosen:
         if found and name not in found:

@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress, islice, pairwise
 from pathlib import Path
 
 import numpy as np
 
-from patchwell.errors import OptionError, SourceError
+from patchwell.errors import OptionError, SourceError, UnsettledError
 from patchwell.geometry import Geometry
 from patchwell.labels.imod import read_imod
 from patchwell.labels.names import ItemNames, folded, mentions
@@ -20,8 +22,10 @@ from patchwell.labels.point_tables import read_point_table
 from patchwell.labels.reconstructions import binned_differently, tomogram_of, undecorated
 from patchwell.labels.relion import read_relion
 from patchwell.options import Options
+from patchwell.paths import Location, reaching, unless_passing
 from patchwell.sources.find import list_files
 from patchwell.sources.opening import Fault
+from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.units import VOXEL, Spacing
 from patchwell.wording import dimensions, grouped_notes, some
@@ -48,20 +52,32 @@ class PickLists:
     notes: list[str] = field(default_factory=list)
 
 
-def read_picks(root: Path, items: Mapping[str, Geometry], sources: Mapping[str, Source], options: Options) -> PickLists:
+def read_picks(
+    root: Location,
+    items: Mapping[str, Geometry],
+    sources: Mapping[str, Source],
+    options: Options,
+    settling: Settling,
+    coming: Collection[str],
+) -> PickLists:
     """Every list of picks that belongs to an item. A fault is under its item's id if it has just one, else under ''."""
     base, files = _files(root)
-    matcher = _Matcher(root, items, sources, options)
-    found = matcher.found
+    matcher = _Matcher(root, items, sources, options, coming)
+    found, later = matcher.found, ItemNames(coming)
     for file in files:
-        matcher.read(base / file, Path(file))
+        if settling.waits(base / file):
+            matcher.hold_back(base / file, Path(file), later, settling.message(base / file))
+        else:
+            matcher.read(base / file, Path(file))
     if not (found.every or found.faults or matcher.matched):
+        if any(later.matches(name) or _is_named_after(Path(name), later) for name in matcher.unmatched):
+            raise UnsettledError(f"{root}: its picks are all for files that are still being written")
         cause = (
             f"no picks match an item. They are for {some(matcher.unmatched)}, and the items are "
             f"{some(list(islice(items, 5)))}. Name each file after its item, or pass `id_column` ('' if there is none)"
         )
         raise SourceError(f"{root}: {cause if matcher.unmatched else 'it holds no list of points'}")
-    seen: dict[tuple[str, str], Path] = {}
+    seen: dict[tuple[str, str], Location] = {}
     for picks in found.every:
         for name in sorted(set(picks.classes)):
             if (first := seen.setdefault((picks.item, name), picks.path)) != picks.path:
@@ -72,6 +88,7 @@ def read_picks(root: Path, items: Mapping[str, Geometry], sources: Mapping[str, 
                 found.faults.append(Fault(picks.item, message))
     shared = list(_for_other_reconstructions(found.every, items, sources))
     found.every += shared
+    found.classes.update(name for picks in shared if picks.item not in coming for name in picks.classes if name)
     lent = dict.fromkeys(picks.item for picks in shared)
     off_origin = dict.fromkeys(picks.item for picks in found.every if picks.ignore_the_affine)
     matcher.notes += [(item, ["it was given the picks of another reconstruction of its tomogram"]) for item in lent]
@@ -97,9 +114,10 @@ def _for_other_reconstructions(
                 yield from copies
 
 
-def _files(root: Path) -> tuple[Path, list[str]]:
-    if root.is_file():
-        return root.parent, [root.name]
+def _files(root: Location) -> tuple[Location, list[str]]:
+    with reaching(root):
+        if root.is_file():
+            return root.parent, [root.name]
     base, every = list_files(root, skip=lambda folder: (folder / "zarr.json").exists())
     files = [file for file in every if file.lower().endswith(_SUFFIXES) and not _PROSE.match(file.rpartition("/")[2])]
     if not files:
@@ -107,26 +125,61 @@ def _files(root: Path) -> tuple[Path, list[str]]:
     return base, files
 
 
+def _is_named_after(relative: Path, names: ItemNames) -> bool:
+    stems = (relative.stem, _PICKS_ENDING.sub("", relative.stem))
+    return any(map(names.matches, [*stems, *(folder.name for folder in relative.parents[:-1])]))
+
+
 class _Matcher:
     def __init__(
-        self, root: Path, items: Mapping[str, Geometry], sources: Mapping[str, Source], options: Options
+        self,
+        root: Location,
+        items: Mapping[str, Geometry],
+        sources: Mapping[str, Source],
+        options: Options,
+        coming: Collection[str],
     ) -> None:
         self.root, self.items, self.sources, self.options = root, items, sources, options
-        self.matched = False
+        self.coming, self.matched = coming, False
         self.names = ItemNames(items)
         self.found = PickLists()
         self.unmatched: list[str] = []
         self.notes: list[tuple[str, list[str]]] = []
 
-    def read(self, file: Path, relative: Path) -> None:
+    def read(self, file: Location, relative: Path) -> None:
         try:
             if (table := self._list_in(file)) is not None:
                 self.found.every += list(self._by_item(table, relative, *self._owners(file, relative)))
         except SourceError as error:
             owners = self.names.by_ending(relative.stem) or self._named_folder(relative)
-            self.found.faults.append(Fault(owners[0] if len(owners) == 1 else "", str(error)))
+            self.found.faults.append(Fault(owners[0] if len(owners) == 1 else "", str(error), error.passing))
 
-    def _list_in(self, file: Path) -> PointList | None:
+    def hold_back(self, file: Location, relative: Path, coming: ItemNames, message: str) -> None:
+        """A list that is still being written holds back its own items, or the whole run if it may be for any."""
+        if file == self.root:
+            raise UnsettledError(message)
+        owners = []
+        with suppress(SourceError):
+            owners = self._owners(file, relative)[0]
+        if not (owners or _is_named_after(relative, coming)):
+            table = None
+            with unless_passing(SourceError):
+                table = self._list_in(file)
+            if table is None or not len(table.coords) or len(set(table.items or ())) > 1:
+                raise UnsettledError(message)
+            owners = self.names.matches(table.items[0]) if table.items else []
+        # Another reconstruction of a tomogram may be using its picks.
+        names = [item for owner in owners for item in self._by_tomogram[tomogram_of(owner)]]
+        self.found.faults += [Fault(name, message, waits=True) for name in names or [f"points {relative.as_posix()}"]]
+
+    @cached_property
+    def _by_tomogram(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for item in self.items:
+            found[tomogram_of(item)].append(item)
+        return found
+
+    def _list_in(self, file: Location) -> PointList | None:
         reader = _READERS.get(file.suffix.lower())
         if file.suffix.lower() == ".xml":  # Its lines would pass for a table.
             raise SourceError(f"{file}: points are not read from XML; export it as CSV")
@@ -185,7 +238,7 @@ class _Matcher:
         found = (self.names.by_ending(folder) or self.names.by_series(folder, decorated=True) for folder in folders)
         return next(filter(None, found), [])
 
-    def _owners(self, file: Path, relative: Path) -> tuple[list[str], str | None]:
+    def _owners(self, file: Location, relative: Path) -> tuple[list[str], str | None]:
         """The items and class that a path names: `<item>`, `<class>/<item>`, `<item>/<class>` or `<class>/<any>`."""
         path = relative.with_suffix("").as_posix()
         for name in (path, _PICKS_ENDING.sub("", path)):
@@ -221,7 +274,7 @@ class _Matcher:
             else:
                 self.unmatched.append(name)
 
-    def _one_tomogram(self, matches: list[str], name: str, file: Path) -> list[str]:
+    def _one_tomogram(self, matches: list[str], name: str, file: Location) -> list[str]:
         if len(matches) > 1 and len(set(map(tomogram_of, matches))) > 1:
             raise SourceError(f"{file}: {name!r} could be any of {some(matches)}; use the whole id, or `include`")
         return matches
@@ -232,7 +285,8 @@ class _Matcher:
         if picked_at and unit != VOXEL:
             raise OptionError(f"{table.path}: `point_spacing` is for points in pixels, but these are in {unit}")
         classes = [table.classes[row] if table.classes else class_name or _UNNAMED_CLASS for row in rows]
-        self.found.classes.update(filter(None, classes))
+        if item not in self.coming:
+            self.found.classes.update(filter(None, classes))
         real = (~np.isnan(table.coords[rows, 0])).tolist()
         rows, classes = list(compress(rows, real)), list(compress(classes, real))
         coords, shifts = table.coords[rows], None if table.shifts is None else table.shifts[rows]

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from patchwell.errors import SourceError
 from patchwell.labels.point_list import NoPointsError, PointList
 from patchwell.options import Options
+from patchwell.paths import Location
 from patchwell.text import read_text
 from patchwell.units import VOXEL, unit_named
 
@@ -18,7 +18,7 @@ _PORTAL_NAME = re.compile(r"(?i)(?:[0-9]+-)?(.+?)-[0-9.]+_(?:oriented)?point")
 _NONE = [[math.nan] * 3]
 
 
-def read_copick(path: Path, options: Options) -> PointList:
+def read_copick(path: Location, options: Options) -> PointList:
     document = _parsed(read_text(path), f"{path}")
     if not isinstance(document, dict) or "pickable_object_name" not in document:
         raise NoPointsError("it is not a copick pick list: it has no pickable_object_name")
@@ -32,7 +32,7 @@ def read_copick(path: Path, options: Options) -> PointList:
     return PointList(path, np.array(coords), "xyz", unit, items, [str(document["pickable_object_name"])] * len(coords))
 
 
-def read_ndjson(path: Path, options: Options) -> PointList:
+def read_ndjson(path: Location, options: Options) -> PointList:
     lines = [(f"{path}, line {number}", line) for number, line in enumerate(read_text(path).split("\n"), 1)]
     coords = [_location(_parsed(line, where), where) for where, line in lines if line.strip()] or _NONE
     named = _PORTAL_NAME.fullmatch(path.stem)

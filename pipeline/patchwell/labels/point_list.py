@@ -1,10 +1,11 @@
 """What every format of points is read into."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+from patchwell.paths import Location
 
 # As a unit: 0 is the item's first voxel, and 1 its far edge.
 FRACTION = "fractions of the volume"
@@ -18,7 +19,7 @@ class NoPointsError(Exception):
 class PointList:
     """Points as a file gives them, with the columns put in (z,) y, x order. A row of NaN says that there is none."""
 
-    path: Path
+    path: Location
     coords: NDArray[np.float64]
     # The axes in the order of the file's columns.
     order: str = "xyz"

@@ -2,7 +2,6 @@
 
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +11,10 @@ from patchwell.labels.point_columns import columns_by_name, columns_by_position,
 from patchwell.labels.point_list import PointList
 from patchwell.labels.tables import Row, Table, read_table
 from patchwell.options import Options
+from patchwell.paths import Location
 
 
-def read_point_table(path: Path, options: Options, matches: Matches) -> PointList:
+def read_point_table(path: Location, options: Options, matches: Matches) -> PointList:
     """`matches` gives the items that a text names, which helps to find the item column."""
     table = read_table(path, is_point_header, comment_may_be_header=not options.point_axes)
     if table.header is None:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from patchwell.errors import SourceError
 from patchwell.labels.point_list import FRACTION, NoPointsError, PointList
 from patchwell.labels.star import Block, read_star
 from patchwell.options import Options
+from patchwell.paths import Location
 from patchwell.quantiles import Floats
 from patchwell.units import VOXEL
 
@@ -20,7 +20,7 @@ _WANTED = re.compile(
 _CENTRED, _PIXELS = "rlncenteredcoordinate{}angst", "rlncoordinate{}"
 
 
-def read_relion(path: Path, options: Options) -> PointList:
+def read_relion(path: Location, options: Options) -> PointList:
     chosen = [name and name.lower().lstrip("_") for name in (options.id_column, options.label_column)]
     blocks = read_star(path, lambda name: name in chosen or bool(_WANTED.fullmatch(name)))
     placed = [one for one in blocks if {_CENTRED.format("x"), _PIXELS.format("x")} & set(one.columns)]
@@ -51,7 +51,7 @@ def read_relion(path: Path, options: Options) -> PointList:
 
 
 class _Particles:
-    def __init__(self, path: Path, block: Block, others: list[Block]) -> None:
+    def __init__(self, path: Location, block: Block, others: list[Block]) -> None:
         self.path, self.block, self.others = path, block, others
 
     def text(self, name: str) -> list[str] | None:

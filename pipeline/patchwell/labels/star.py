@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from io import StringIO
-from pathlib import Path
 
 from patchwell.errors import SourceError
+from patchwell.paths import Location
 from patchwell.text import read_text
 
 _CELL = re.compile(r"""'[^']*'(?=\s|$)|"[^"]*"(?=\s|$)|#.*|\S+""")
@@ -22,7 +22,7 @@ class Block:
     lines: list[int] = field(default_factory=list)
 
 
-def read_star(path: Path, wanted: Callable[[str], bool]) -> list[Block]:
+def read_star(path: Location, wanted: Callable[[str], bool]) -> list[Block]:
     """Only the wanted columns are kept, since a refinement's file has dozens."""
     blocks: list[Block] = []
     names: list[str] | None = None
@@ -56,7 +56,7 @@ def read_star(path: Path, wanted: Callable[[str], bool]) -> list[Block]:
     return blocks
 
 
-def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+def _lines(path: Location) -> Iterator[tuple[int, list[str]]]:
     for line, text in enumerate(StringIO(read_text(path)), 1):
         cells = text.split()
         if "#" in text or "'" in text or '"' in text:

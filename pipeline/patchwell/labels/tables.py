@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice, pairwise
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +18,10 @@ from numpy.typing import NDArray
 from patchwell import limits
 from patchwell.errors import SourceError
 from patchwell.labels.numbers import decimal_mark, is_number, parse_number
+from patchwell.paths import Location
 from patchwell.sources.formats import naming
 from patchwell.sources.header import UnreadableError
-from patchwell.text import read_text
+from patchwell.text import read_bytes, read_text
 from patchwell.units import format_bytes
 from patchwell.wording import suggestion
 
@@ -46,7 +46,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    path: Path
+    path: Location
     separator: str | None
     header: list[str] | None
     # The rows below the header, or all rows if there is none. Blank rows and comments are left out.
@@ -94,7 +94,7 @@ class Table:
 
 
 def read_table(
-    path: Path,
+    path: Location,
     is_header: Callable[[list[str]], bool],
     comment_may_be_header: bool,
     candidates: Callable[[list[Row], str | None], Iterable[Row]] = lambda rows, _: rows,
@@ -115,7 +115,7 @@ def read_table(
         raise SourceError(f"{path}: it is not a text table ({error})") from None
 
 
-def read_column(path: Path, is_name: Callable[[str], bool]) -> Table | None:
+def read_column(path: Location, is_name: Callable[[str], bool]) -> Table | None:
     """The table, if it is one column whose first row `is_name` accepts. Its commas and spaces then part nothing."""
     try:
         rows = _rows(_text(path), "\t")
@@ -130,12 +130,12 @@ def read_column(path: Path, is_name: Callable[[str], bool]) -> Table | None:
     return None
 
 
-def _text(path: Path) -> str:
+def _text(path: Location) -> str:
     # macOS stores accents as separate characters, which would make two classes of one.
     return unicodedata.normalize("NFC", _sheet_as_text(path) if is_workbook(path) else read_text(path))
 
 
-def is_workbook(path: Path) -> bool:
+def is_workbook(path: Location) -> bool:
     return path.suffix.lower() == ".xlsx"
 
 
@@ -197,16 +197,16 @@ def column_key(name: str) -> str:
     return "".join(column_words(name))
 
 
-def _sheet_as_text(path: Path) -> str:
+def _sheet_as_text(path: Location) -> str:
     """The workbook's first visible sheet, with tabs between its cells."""
     import openpyxl
 
-    text = io.StringIO()
+    text, file = io.StringIO(), io.BytesIO(read_bytes(path))
     with naming(path, "an Excel workbook"), warnings.catch_warnings(action="ignore"):  # Of styles that it drops.
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file) as archive:
             if sum(member.file_size for member in archive.infolist()) > limits.TABLE_BYTES:
                 raise UnreadableError(f"it unpacks to over {format_bytes(limits.TABLE_BYTES)}, the limit for a table")
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+        with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
             sheet = min(book.worksheets, key=lambda one: one.sheet_state != "visible")
             sheet.reset_dimensions()  # Some programs state them wrongly.
             csv.writer(text, delimiter="\t", lineterminator="\n").writerows(sheet.iter_rows(values_only=True))

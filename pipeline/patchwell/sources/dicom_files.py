@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.extras import import_extra
+from patchwell.paths import Location, unless_passing
 from patchwell.sources.header import Region, UnreadableError
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
@@ -33,19 +34,17 @@ _QUIET = ("ignore", None, Warning, re.compile(r"pydicom\b"), 0)
 Vector = tuple[float, ...]
 
 
-def has_magic(path: str | Path) -> bool:
-    try:
-        with open(path, "rb") as file:  # noqa: PTH123
-            return file.read(_MAGIC_AT + 4)[_MAGIC_AT:] == b"DICM"
-    except OSError:
-        return False
+def has_magic(path: Location) -> bool:
+    with unless_passing(OSError), path.open("rb") as file:
+        return file.read(_MAGIC_AT + 4)[_MAGIC_AT:] == b"DICM"
+    return False
 
 
 @dataclass(frozen=True, slots=True)
 class Frame:
     """The stored values of one frame, as (y, x, samples)."""
 
-    path: Path
+    path: Location
     number: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -67,7 +66,7 @@ class Frame:
     def _decoded(self, pydicom: Any) -> Any:
         if not self.deflated:
             with suppress(AttributeError, ValueError):  # Only whole reading copes with a file without a preamble.
-                return pydicom.pixels.pixel_array(self.path, index=self.number)
+                return pydicom.pixels.pixel_array(_for_pydicom(self.path), index=self.number)
         return pydicom.pixels.pixel_array(_dataset(self.path), index=self.number)
 
     def _decoded_here(self, pydicom: Any) -> NDArray[Any]:
@@ -105,7 +104,7 @@ class Slice:
     notes: tuple[str, ...]
 
 
-def read_slices(path: Path) -> list[Slice]:
+def read_slices(path: Location) -> list[Slice]:
     """Empty for a file that is no image, such as a report or a DICOMDIR."""
     with _leniently():
         tags = _dataset(path)
@@ -138,9 +137,14 @@ def _leniently() -> Iterator[None]:
             filters.remove(_QUIET)
 
 
-def _dataset(path: Path) -> Any:
+def _for_pydicom(path: Location) -> Path | BinaryIO:
+    """It comes back for deferred values, so a remote file stays open, which holds nothing."""
+    return path if isinstance(path, Path) else path.open("rb")
+
+
+def _dataset(path: Location) -> Any:
     pydicom = import_extra("pydicom", "medical")
-    tags = pydicom.dcmread(path, defer_size=1024, force=True)
+    tags = pydicom.dcmread(_for_pydicom(path), defer_size=1024, force=True)
     if "TransferSyntaxUID" not in tags.file_meta:
         implicit, little = tags.original_encoding
         names = {(True, True): "ImplicitVRLittleEndian", (False, True): "ExplicitVRLittleEndian"}
@@ -152,7 +156,7 @@ def _frame_count(tags: Any) -> int:
     return int(tags.get("NumberOfFrames") or 1)
 
 
-def _pixel_format(path: Path, tags: Any) -> tuple[tuple[int, ...], np.dtype[Any], str | None]:
+def _pixel_format(path: Location, tags: Any) -> tuple[tuple[int, ...], np.dtype[Any], str | None]:
     pydicom, syntax = import_extra("pydicom", "medical"), tags.file_meta.TransferSyntaxUID
     shape = (int(tags.Rows), int(tags.Columns), int(tags.get("SamplesPerPixel") or 1))
     tag, bits = next(tag for tag in _PIXEL_TAGS if tag in tags), int(tags.BitsAllocated)

@@ -4,13 +4,13 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import accumulate
 from pathlib import Path
 
 from patchwell.errors import SourceError
+from patchwell.paths import Location, path_below, reaching, unless_passing
 from patchwell.sources import dicom_files, zarr
 from patchwell.sources.formats import KNOWN_SUFFIXES, format_suffix, read_headers, without_suffix
 from patchwell.wording import counted, natural_order, some
@@ -27,13 +27,13 @@ _MDOC_ANGLE = rb"(?m)^TiltAngle *= *(\S+)"
 class Found:
     """A file or zarr folder, or several files of one folder that are read together."""
 
-    base: Path
+    base: Location
     # The path below SOURCE, which `include` and `exclude` match. Of several files, the first one's.
     relative: str
     members: tuple[str, ...] = ()
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Location:
         """The file, or the members' folder."""
         return (self.base / self.relative).parent if self.members else self.base / self.relative
 
@@ -85,21 +85,34 @@ def matches(relative: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(form, pattern) for pattern in bare for form in forms)
 
 
-def expand(path: Path) -> tuple[Path, list[str]]:
+def expand(path: Location) -> tuple[Location, list[str]]:
     """The folder that paths count from, and what a file, folder or glob stands for below it."""
     if path.is_file() or (path.is_dir() and zarr.is_image(path)):
         return path.parent, [path.name]
     if path.is_dir():
         return path, [""]
-    base = next(folder for folder in path.parents if folder.is_dir())
-    tops = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
-    if not tops:
+    base = next((folder for folder in path.parents if _is_plain(folder) and folder.is_dir()), None)
+    if isinstance(base, Path):
+        tops = glob.glob(path_below(base, path), root_dir=base, recursive=True)  # noqa: PTH207
+    else:
+        tops = [path_below(base, top) for top in base.glob(path_below(base, path))] if base else []
+    if not (base and tops):
         raise SourceError(f"{path}: there is no such file or folder")
     return base, [top.rstrip("/") for top in tops]
 
 
-def list_files(path: Path, skip: Callable[[Path], bool], within: str = "") -> tuple[Path, list[str]]:
+def _is_plain(folder: Location) -> bool:
+    """A local folder may have a glob's marks in its own name. A server isn't asked."""
+    return isinstance(folder, Path) or not re.search(r"[*?]", "/".join(folder.steps))
+
+
+def list_files(path: Location, skip: Callable[[Location], bool], within: str = "") -> tuple[Location, list[str]]:
     """Every file and zarr image, in natural order. A zarr image's path ends in a slash."""
+    with reaching(path):
+        return _list_files(path, skip, within)
+
+
+def _list_files(path: Location, skip: Callable[[Location], bool], within: str) -> tuple[Location, list[str]]:
     base, tops = expand(path)
     passed_over: dict[str, bool] = {"": False}
 
@@ -114,11 +127,16 @@ def list_files(path: Path, skip: Callable[[Path], bool], within: str = "") -> tu
     return base, sorted({file for top in tops for file in _walk(base, top, skip, ())}, key=natural_order)
 
 
-def find_files(source: Path, selection: Selection, skip: Callable[[Path], bool]) -> Listing:
+def find_files(source: Location, selection: Selection, skip: Callable[[Location], bool]) -> Listing:
     """The inputs in a file, folder or glob. `skip` says whether a folder is to be passed over."""
     base, every = list_files(source, skip, selection.within)
     if len(every) == 1 and base / every[0] == source:
         return Listing([Found(base, source.name)])
+    with reaching(source):
+        return _choose(source, base, every, selection)
+
+
+def _choose(source: Location, base: Location, every: list[str], selection: Selection) -> Listing:
     inputs, foreign = [], []
     for entry in every:
         relative = entry.rstrip("/")
@@ -140,7 +158,7 @@ def find_files(source: Path, selection: Selection, skip: Callable[[Path], bool])
     raise SourceError(f"{source}: it holds no file of a format that Patchwell reads ({KNOWN_SUFFIXES}){seen}")
 
 
-def _check_no_tilt_series(source: Path, inputs: list[Found]) -> None:
+def _check_no_tilt_series(source: Location, inputs: list[Found]) -> None:
     """A tilt series has the shape of a volume, so only its suffix or the file of its angles gives it away."""
     tilts = [file.relative for file in inputs if _is_tilt_series(file)]
     if 0 < len(tilts) < len(inputs):
@@ -156,14 +174,16 @@ def _is_tilt_series(file: Found) -> bool:
     # These also lie beside reconstructions, so there has to be an angle for each section.
     lists = {f"{file.id}.tlt": rb"\S+", f"{file.relative}.mdoc": _MDOC_ANGLE, f"{file.id}.mdoc": _MDOC_ANGLE}
     for name, pattern in lists.items():
-        with suppress(OSError, SourceError):
+        if not (file.base / name).is_file():
+            continue
+        with unless_passing(OSError, SourceError):
             angles = re.findall(pattern, (file.base / name).read_bytes())
             if len(set(angles)) > 1 and len(angles) == read_headers(file.path, None)[0].array.shape[0]:
                 return True
     return False
 
 
-def _is_input(base: Path, entry: str) -> bool:
+def _is_input(base: Location, entry: str) -> bool:
     if entry.endswith("/") or format_suffix(entry):
         return True
     if _SIDECAR.fullmatch(entry.rpartition("/")[2]):
@@ -171,28 +191,35 @@ def _is_input(base: Path, entry: str) -> bool:
     return dicom_files.has_magic(base / entry) or _is_lost_slice(base / entry)
 
 
-def _is_lost_slice(path: Path) -> bool:
+def _is_lost_slice(path: Location) -> bool:
     """A DICOM file that was cut before its magic word would leave a series short without a sign."""
-    try:
+    with unless_passing(OSError):
         if path.stat().st_size > 132 or not re.fullmatch(r"[A-Za-z_]{0,6}[0-9][0-9._]*", path.name):
             return False
-        return any(map(dicom_files.has_magic, sorted(path.parent.iterdir())[:3]))
-    except OSError:
-        return False
+        names = sorted(one.name for one in path.parent.iterdir())
+        return any(dicom_files.has_magic(path.parent / name) for name in names[:3])
+    return False
 
 
-def _walk(base: Path, relative: str, skip: Callable[[Path], bool], above: tuple[Path, ...]) -> Iterator[str]:
+def _children(folder: Location) -> list[tuple[str, bool]]:
+    """Each name, and whether it is a folder's."""
+    if not isinstance(folder, Path):
+        return [(name, status.is_folder) for name, status in folder.entries().items() if not is_hidden(name)]
+    with os.scandir(folder) as entries:
+        return [(entry.name, entry.is_dir()) for entry in entries if not is_hidden(entry.name)]
+
+
+def _walk(
+    base: Location, relative: str, skip: Callable[[Location], bool], above: tuple[Location, ...]
+) -> Iterator[str]:
     path = base / relative
     if not path.is_dir():
         yield relative
     elif relative and zarr.is_image(path):
         yield f"{relative}/"
     elif not skip(path) and path.resolve() not in above:  # A link may lead back up the tree.
-        try:
-            with os.scandir(path) as entries:
-                children = [(entry.name, entry.is_dir()) for entry in entries if not is_hidden(entry.name)]
-        except OSError as error:
-            raise SourceError(f"{path}: it can't be listed ({error.strerror})") from error
+        with reaching(path, "listed"):
+            children = _children(path)
         prefix, within = f"{relative}/" if relative else "", (*above, path.resolve())
         for name, is_folder in children:
             yield from _walk(base, prefix + name, skip, within) if is_folder else [prefix + name]

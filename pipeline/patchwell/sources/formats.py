@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Protocol
 
-from patchwell.errors import PatchwellError, SourceError
+from patchwell.errors import PatchwellError, SourceError, is_passing
 from patchwell.extras import MissingExtraError
+from patchwell.paths import Location
 from patchwell.sources import dicom_files, hdf5, mrc, nifti, npy, picture, tiff, zarr
 from patchwell.sources.header import Header, UnreadableError
 
@@ -15,7 +15,7 @@ class Format(Protocol):
     @property
     def SUFFIXES(self) -> tuple[str, ...]: ...  # noqa: N802
 
-    def read_headers(self, path: Path, key: str | None) -> list[Header]:
+    def read_headers(self, path: Location, key: str | None) -> list[Header]:
         """Describe each array in a file without reading its voxels. `key` chooses where arrays have names."""
 
 
@@ -50,7 +50,7 @@ def format_name(name: str) -> str | None:
     return _BY_SUFFIX.get(format_suffix(name))
 
 
-def read_headers(path: Path, key: str | None) -> list[Header]:
+def read_headers(path: Location, key: str | None) -> list[Header]:
     with naming(path):
         name = "zarr" if path.is_dir() else format_name(path.name)
         if name not in _FORMATS:
@@ -59,22 +59,34 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
         return _FORMATS[name].read_headers(path, key)
 
 
-def refuse_empty(path: Path) -> None:
+def refuse_empty(path: Location) -> None:
     if not path.stat().st_size and path.is_file():
         raise UnreadableError("the file is empty")
 
 
 @contextmanager
-def naming(path: Path, expected: str | None = None) -> Iterator[None]:
+def naming(path: Location, expected: str | None = None) -> Iterator[None]:
     """Turn whatever a reader raises into an error that names the file."""
     try:
         yield
-    except (UnreadableError, MissingExtraError) as error:
+    except MissingExtraError as error:
         raise SourceError(f"{path}: {error}") from None
     except (MemoryError, PatchwellError):
         raise
     except Exception as error:  # Decoders raise nearly every type on damaged data.
+        if outage := _passing_cause(error):
+            cause = getattr(outage, "strerror", None) or type(outage).__name__
+            raise SourceError(f"{path}: it can't be read ({cause})", passing=True) from error
+        if isinstance(error, UnreadableError):
+            raise SourceError(f"{path}: {error}") from None
         if isinstance(error, OSError) and error.errno:
             raise SourceError(f"{path}: it can't be read ({error.strerror})") from error
         cause, kind = str(error) or type(error).__name__, expected or format_name(path.name) or "zarr"
         raise SourceError(f"{path}: it is damaged or not {kind} ({cause})") from error
+
+
+def _passing_cause(error: BaseException | None) -> BaseException | None:
+    """Decoders wrap a disk's or a network's error in one of their own."""
+    while error and not is_passing(error):
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return error

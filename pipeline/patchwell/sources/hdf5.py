@@ -1,8 +1,11 @@
 """HDF5."""
 
+import gc
 import json
 import math
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -13,12 +16,15 @@ from numpy.typing import NDArray
 
 from patchwell.extras import import_extra
 from patchwell.geometry import ceil_div
+from patchwell.paths import Location
 from patchwell.sources.header import Header, Region, UnreadableError, axis_letters, choose_array
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 
+_ONE_AT_A_TIME = threading.RLock()
 
-def read_headers(path: Path, key: str | None) -> list[Header]:
+
+def read_headers(path: Location, key: str | None) -> list[Header]:
     h5py = import_extra("h5py", "hdf5")
     with _open(path) as file:
         name = key and key.strip("/")
@@ -28,7 +34,10 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
             name = choose_array(shapes, name)
         dataset = file[name]
         _check_filters(h5py, dataset)
-        _check_virtual(dataset)
+        if isinstance(path, Path):
+            _check_virtual(dataset)
+        elif dataset.is_virtual or dataset.external or dataset.file != file:
+            raise UnreadableError("its array lies in other files, which HDF5 follows on a local disk only")
         shape = dataset.shape or ()
         array = Hdf5Array(path, name, shape, dataset.dtype, dataset.chunks or (1,) * len(shape))
         axes = _axes(dataset)
@@ -40,9 +49,29 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
         return [Header(array, axes, unit="um", notes=notes, named_steps=tuple(sizes.items()))]
 
 
-def _open(path: Path) -> Any:
-    # A lock can't be had on many network and read-only file systems.
-    return import_extra("h5py", "hdf5").File(path, "r", locking=False)
+@contextmanager
+def _open(path: Location) -> Iterator[Any]:
+    h5py = import_extra("h5py", "hdf5")
+    if isinstance(path, Path):
+        # A lock can't be had on many network and read-only file systems.
+        with h5py.File(path, "r", locking=False) as file:
+            yield file
+    else:
+        with _without_collecting(), path.open("rb") as remote, h5py.File(remote, "r") as file:
+            yield file
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """h5py holds its lock while it waits for fsspec's thread, which would need it to free an h5py object."""
+    with _ONE_AT_A_TIME:
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_on:
+                gc.enable()
 
 
 def _check_filters(h5py: Any, dataset: Any) -> None:
@@ -88,7 +117,7 @@ def _axes(dataset: Any) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class Hdf5Array:
-    path: Path
+    path: Location
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

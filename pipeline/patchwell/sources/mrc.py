@@ -5,13 +5,13 @@ machine stamp, ignore the axis order, and map or load all of the data.
 """
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
 from mrcfile.dtypes import HEADER_DTYPE
 from mrcfile.utils import dtype_from_mode
 
+from patchwell.paths import Location
 from patchwell.sources import streams
 from patchwell.sources.header import Header, UnreadableError
 from patchwell.sources.raw import RawArray
@@ -27,7 +27,7 @@ _IMOD_STAMP = 1146047817
 _IMOD_STAMP_AT = 152
 
 
-def read_headers(path: Path, key: str | None) -> list[Header]:
+def read_headers(path: Location, key: str | None) -> list[Header]:
     packing = streams.packing_of(path)
     with streams.open_stream(path, packing) as file:
         block = file.read(HEADER_DTYPE.itemsize)
@@ -66,7 +66,7 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
     return [Header(array, axes, steps, "angstrom", notes=notes)]
 
 
-def _reading(path: Path, block: bytes, order: _ByteOrder) -> tuple[Any, RawArray] | None:
+def _reading(path: Location, block: bytes, order: _ByteOrder) -> tuple[Any, RawArray] | None:
     fields = np.frombuffer(block, HEADER_DTYPE.newbyteorder(order))[0]
     shape = (int(fields["nz"]), int(fields["ny"]), int(fields["nx"]))
     mode = int(fields["mode"])

@@ -1,12 +1,12 @@
 """NIfTI-1 and NIfTI-2. The axes are reversed to z, y, x, and not reoriented."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from patchwell.extras import import_extra
+from patchwell.paths import Location
 from patchwell.sources import streams
 from patchwell.sources.header import BlockArray, Header, Traits, UnreadableError, as_affine
 from patchwell.sources.raw import RawArray
@@ -21,7 +21,7 @@ _UNITS = {1: "m", 2: "mm", 3: "um"}
 _AXES = "xyztc??"
 
 
-def read_headers(path: Path, key: str | None) -> list[Header]:
+def read_headers(path: Location, key: str | None) -> list[Header]:
     packing = streams.packing_of(path)
     fields = _fields(path, packing)
     shape, dtype = tuple(map(int, fields.get_data_shape()[::-1])), fields.get_data_dtype()
@@ -49,7 +49,7 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
     return [Header(array, axes, steps, unit, traits=Traits(affine=affine, usual_unit="mm"), doubts=notes)]
 
 
-def _fields(path: Path, packing: str) -> Any:
+def _fields(path: Location, packing: str) -> Any:
     nibabel = import_extra("nibabel", "medical")
     with streams.open_stream(path, packing) as file:
         block = file.read(max(_HEADERS))

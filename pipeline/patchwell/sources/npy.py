@@ -3,10 +3,10 @@
 import struct
 import zipfile
 from dataclasses import replace
-from pathlib import Path
 
 from numpy.lib import format as npy_format
 
+from patchwell.paths import Location
 from patchwell.sources import streams
 from patchwell.sources.header import BlockArray, Header, UnreadableError, choose_array, shared
 from patchwell.sources.raw import RawArray
@@ -17,7 +17,7 @@ SUFFIXES = (*streams.with_endings(".npy"), ".npz")
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
-def read_headers(path: Path, key: str | None) -> list[Header]:
+def read_headers(path: Location, key: str | None) -> list[Header]:
     zipped = path.suffix.lower() == ".npz"
     array, fortran = _member(path, key) if zipped else _array(path, streams.packing_of(path))
     if array.dtype.hasobject:
@@ -28,15 +28,15 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
     return [Header(ordered, notes=("bytes after its first array were left unread",) * spare)]
 
 
-def _array(path: Path, packing: str) -> tuple[RawArray, bool]:
+def _array(path: Location, packing: str) -> tuple[RawArray, bool]:
     with streams.open_stream(path, packing) as file:
         first = npy_format.read_magic(file) == (1, 0)
         shape, fortran, dtype = (npy_format.read_array_header_1_0 if first else npy_format.read_array_header_2_0)(file)
         return RawArray(path, file.tell(), shared(shape[::-1] if fortran else shape), dtype, packing), fortran
 
 
-def _member(path: Path, key: str | None) -> tuple[RawArray, bool]:
-    with zipfile.ZipFile(path) as archive:
+def _member(path: Location, key: str | None) -> tuple[RawArray, bool]:
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         members = {one.filename.removesuffix(".npy"): one for one in archive.infolist() if one.filename[-4:] == ".npy"}
     wanted = [key] if key in members else members
     arrays = {name: _array(path, streams.ZIP + members[name].filename) for name in wanted}

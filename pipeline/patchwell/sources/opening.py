@@ -11,14 +11,17 @@ from functools import partial
 import numpy as np
 
 from patchwell.errors import SourceError
+from patchwell.paths import Location, reaching
 from patchwell.sources import dicom
 from patchwell.sources.axes import Reading, axes_of, doubts, geometry_of
-from patchwell.sources.dicom_files import has_magic, read_slices
+from patchwell.sources.dicom_files import Slice, has_magic, read_slices
 from patchwell.sources.find import Found
-from patchwell.sources.fingerprint import fingerprint
+from patchwell.sources.fingerprint import Stamp, fingerprint
 from patchwell.sources.formats import DICOM, format_name, naming, read_headers, refuse_empty
 from patchwell.sources.header import Header, shared
 from patchwell.sources.joining import Joiner
+from patchwell.sources.looking import look_at
+from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.wording import counted, some
 
@@ -39,6 +42,10 @@ class Fault:
     waits: bool = False
 
 
+class _RecentError(SourceError):
+    """A file is not even opened while it may be incomplete."""
+
+
 @dataclass
 class Opened:
     sources: dict[str, Source] = field(default_factory=dict)
@@ -46,9 +53,11 @@ class Opened:
     notes: list[str] = field(default_factory=list)
 
 
-def open_files(files: Sequence[Found], reading: Reading, admit: Admit = lambda _: None) -> Opened:
-    opener = _Opener(reading, admit)
-    dicoms, unreadable = defaultdict(list), []
+def open_files(
+    files: Sequence[Found], reading: Reading, admit: Admit = lambda _: None, settling: Settling | None = None
+) -> Opened:
+    opener = _Opener(reading, admit, settling or Settling())
+    dicoms, others, unreadable = defaultdict(list), [], []
     joining = reading.axes or ""
     if reading.any_channels:  # A mask lacks the channels of its image without being one of several files.
         joining = "" if joining.startswith("c") else joining.replace("c", "")
@@ -57,13 +66,12 @@ def open_files(files: Sequence[Found], reading: Reading, admit: Admit = lambda _
         kind = format_name(file.relative)
         if kind == DICOM or (kind is None and _is_dicom_by_content(file, len(files))):
             dicoms[file.folder].append(file)
-            continue
+        else:
+            others.append(file)
+    for file, result in look_at(others, opener.read_headers):
         unreadable.append(file)
         with opener.collecting(file):
-            with naming(file.path):
-                # Taken first, so that a change while the header is read doesn't go unnoticed.
-                stamp = fingerprint(file.path)
-            headers = read_headers(file.path, reading.key)
+            stamp, headers = result()
             unreadable.pop()
             if not (joining and len(headers) == 1 and joiner.takes(file, headers[0])):
                 opener.add(file, file.id, headers, reading, stamp)
@@ -77,12 +85,13 @@ def open_files(files: Sequence[Found], reading: Reading, admit: Admit = lambda _
 
 def _is_dicom_by_content(file: Found, among: int) -> bool:
     """The search lets through no other file of unknown suffix, but a single SOURCE may be anything."""
-    return has_magic(file.path) or (among > 1 and file.path.is_file())
+    with reaching(file.path):
+        return file.path.is_file() and (among > 1 or has_magic(file.path))
 
 
 class _Opener:
-    def __init__(self, reading: Reading, admit: Admit) -> None:
-        self.reading, self.admit = reading, admit
+    def __init__(self, reading: Reading, admit: Admit, settling: Settling) -> None:
+        self.reading, self.admit, self.settling = reading, admit, settling
         self.opened = Opened()
         self.clashing: set[str] = set()
         self.scouts: list[str] = []
@@ -94,10 +103,29 @@ class _Opener:
         try:
             yield
         except SourceError as error:
-            self.opened.faults.append(Fault(file.relative, str(error)))
+            self.opened.faults.append(Fault(file.relative, str(error), error.passing, isinstance(error, _RecentError)))
 
-    def add(self, file: Found, name: str, headers: list[Header], reading: Reading, stamp: tuple[int, int]) -> None:
-        digest, size = stamp
+    def _stamp(self, path: Location, members: Sequence[str] = ()) -> Stamp:
+        with naming(path):
+            stamp = fingerprint(path, members)
+        if self.settling.is_recent(stamp.modified):
+            raise _RecentError(self.settling.message(path))
+        return stamp
+
+    def read_headers(self, file: Found) -> tuple[Stamp, list[Header]]:
+        # The stamp is taken first, so that a change while the header is read doesn't go unnoticed.
+        path = file.path
+        return self._stamp(path), read_headers(path, self.reading.key)
+
+    def _read_slices(self, file: Found) -> list[Slice]:
+        if self.settling.seconds:
+            self._stamp(file.path)
+        with naming(file.path, DICOM):
+            refuse_empty(file.path)
+            return read_slices(file.path)
+
+    def add(self, file: Found, name: str, headers: list[Header], reading: Reading, stamp: Stamp) -> None:
+        digest, size, _ = stamp
         with naming(file.path):
             sources = [one for header in headers for one in self._items(file, name, header, reading, digest, size)]
         for source in sources:
@@ -138,7 +166,7 @@ class _Opener:
         file = Found(first.base, first.relative, tuple(one.name for one in files))
         with self.collecting(file), naming(file.path):
             reading = replace(self.reading, axes=axes)
-            self.add(file, name or first.base.name, headers(), reading, fingerprint(file.path, file.members))
+            self.add(file, name or first.base.name, headers(), reading, self._stamp(file.path, file.members))
 
     def add_joined(self, joiner: Joiner) -> None:
         count, example = 0, ""
@@ -146,7 +174,7 @@ class _Opener:
             first = joined.files[0]
             if joined.name is None:
                 with self.collecting(first):
-                    self.add(first, first.id, [joined.header()], self.reading, fingerprint(first.path))
+                    self.add(first, first.id, [joined.header()], self.reading, self._stamp(first.path))
                 continue
             name, faults = joined.name or first.base.name, self.opened.faults
             before = len(faults)
@@ -161,10 +189,9 @@ class _Opener:
 
     def add_dicom(self, in_folder: list[Found]) -> None:
         files, slices, faults = {file.name: file for file in in_folder}, [], len(self.opened.faults)
-        for file in in_folder:
-            with self.collecting(file), naming(file.path, DICOM):
-                refuse_empty(file.path)
-                slices.append(read_slices(file.path))
+        for file, result in look_at(in_folder, self._read_slices):
+            with self.collecting(file):
+                slices.append(result())
                 if not slices[-1] and file.name.upper() != "DICOMDIR":
                     self.no_images.append(file.relative)
         as_images = self.reading.axes in ("yx", "yxc")
@@ -184,7 +211,7 @@ class _Opener:
             if len(series.files) == 1 and not (broken and series.slices[0].position and len(series.slices) == 1):
                 with self.collecting(first), naming(first.path, DICOM):
                     reading = replace(self.reading, axes=axes if len(series.slices) > 1 else None)
-                    self.add(first, first.id, dicom.series_headers(series), reading, fingerprint(first.path))
+                    self.add(first, first.id, dicom.series_headers(series), reading, self._stamp(first.path))
             elif not broken:
                 name = "/".join(filter(None, [first.folder or first.base.name, series.name]))
                 members = [files[name] for name in series.files]

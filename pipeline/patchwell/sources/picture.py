@@ -3,12 +3,12 @@
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.paths import Location
 from patchwell.pictures import decode_picture, open_picture, orientation
 from patchwell.sources.header import Header, Region, UnreadableError, shared
 from patchwell.wording import dimensions
@@ -23,7 +23,7 @@ _END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
 _MOST_PIXELS_A_BYTE = {"JPEG": 8 * 64} | dict.fromkeys(("PNG", "GIF", "BMP"), 8 * 1032)
 
 
-def read_headers(path: Path, key: str | None) -> list[Header]:
+def read_headers(path: Location, key: str | None) -> list[Header]:
     with path.open("rb") as file:
         image, deep = open_picture(file)
         _check_length(file, image)
@@ -47,7 +47,7 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
 
 def _check_length(file: BinaryIO, image: Any) -> None:
     """Decoders allocate what the header claims, and may fill in the pixels that the file lacks."""
-    start, size = file.tell(), os.fstat(file.fileno()).st_size
+    start, size = file.tell(), file.seek(0, os.SEEK_END)
     if math.prod(image.size) > size * _MOST_PIXELS_A_BYTE.get(image.format, math.inf):
         raise UnreadableError(f"it is cut short: {size:,} bytes can't hold {dimensions(image.size)} pixels")
     if mark := _END_MARKS.get(image.format):
@@ -72,7 +72,7 @@ def _palette(image: Any) -> bytes | None:
 
 @dataclass(frozen=True, slots=True)
 class Picture:
-    path: Path
+    path: Location
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     palette: bytes | None

@@ -4,16 +4,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from io import BufferedIOBase
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell import limits
+from patchwell.paths import Location
 from patchwell.sources import streams
 from patchwell.sources.header import PIECE_BYTES, Region, UnreadableError, region_shape
 from patchwell.units import format_bytes
+from patchwell.urls import RangeFile
 
 # Up to this size, reading a whole row and cropping it beats a system call for each part of one.
 _ROW_BYTES = 65_536
@@ -26,7 +27,7 @@ _MOST_TRAILING_BYTES = 2**26
 class RawArray:
     """Read, not mapped: a mapped source would count as resident memory."""
 
-    path: Path
+    path: Location
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -83,12 +84,19 @@ class RawArray:
         axis = min(max(cropped, default=0), self._row_axis())
         row_shape = self.shape[axis + 1 :]
         row_bytes = math.prod(row_shape) * self.dtype.itemsize
-        with streams.open_stream(self.path, self.packing) as file:
+
+        def runs() -> Iterator[tuple[tuple[int, ...], int]]:
             for outer in np.ndindex(out.shape[:axis]):
                 row = 0
                 for run, at, length in zip(region, (*outer, 0), self.shape, strict=False):
                     row = row * length + run.start + at
-                streams.advance(file, self.packing, self.offset + row * row_bytes)
+                yield outer, self.offset + row * row_bytes
+
+        with streams.open_stream(self.path, self.packing) as file:
+            if isinstance(file, RangeFile):
+                file.expect((start, start + out.shape[axis] * row_bytes) for _, start in runs())
+            for outer, start in runs():
+                streams.advance(file, self.packing, start)
                 rows = out[outer]
                 if rows.shape[1:] == row_shape:
                     _fill(file, rows)

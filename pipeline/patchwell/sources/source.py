@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from patchwell.errors import SourceError
 from patchwell.geometry import Box, Geometry, Triple, triple
+from patchwell.paths import reaching, unless_passing
 from patchwell.sources.channels import with_channels
 from patchwell.sources.find import Found
 from patchwell.sources.fingerprint import fingerprint
@@ -18,6 +19,7 @@ from patchwell.sources.header import PIECE_BYTES, BlockArray, Region, Traits, sh
 from patchwell.sources.picture import Picture
 from patchwell.sources.regrid import Regrid
 from patchwell.sources.views import Stacked
+from patchwell.urls import WORKING_BYTES, Url, remembering
 
 _REGRID_WORKING_BYTES = 16_000_000
 
@@ -80,7 +82,8 @@ class Source:
         """The bytes that a read needs beside its result: a piece, encoded and decoded."""
         piece = max(math.prod(self.array.grain) * self.array.dtype.itemsize, PIECE_BYTES)
         # Pillow keeps four bytes a pixel, and a progressive JPEG's coefficients two a value.
-        return (3 if self.is_picture else 2) * piece + (piece + _REGRID_WORKING_BYTES if self.regrid else 0)
+        decoding = (3 if self.is_picture else 2) * piece + (piece + _REGRID_WORKING_BYTES if self.regrid else 0)
+        return decoding + (WORKING_BYTES if isinstance(self.file.base, Url) else 0)
 
     def read(self, box: Box) -> NDArray[Any]:
         """The (c, z, y, x) values in a box, in the file's byte order and not always contiguous."""
@@ -107,10 +110,10 @@ class Source:
         return SourceError(f"{self.file.path}{row}: {cause}")
 
     def has_changed(self) -> bool:
-        try:
-            return fingerprint(self.file.path, self.file.members)[0] != self.fingerprint
-        except OSError:
-            return True
+        """Raises `SourceError` if an outage keeps it from telling."""
+        with reaching(self.file.path), unless_passing(OSError), remembering():
+            return fingerprint(self.file.path, self.file.members).digest != self.fingerprint
+        return True
 
 
 def with_picture_channels(source: Source, channels: int) -> Source:

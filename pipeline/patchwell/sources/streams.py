@@ -6,8 +6,9 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
-from pathlib import Path
 from typing import cast
+
+from patchwell.paths import Location
 
 ENDINGS = (".gz", ".bz2")
 GZIP, BZIP2, ZIP = "gzip", "bzip2", "zip:"
@@ -20,7 +21,7 @@ def with_endings(*suffixes: str) -> tuple[str, ...]:
     return tuple(suffix + ending for ending in ("", *ENDINGS) for suffix in suffixes)
 
 
-def packing_of(path: Path) -> str:
+def packing_of(path: Location) -> str:
     """By content, since browsers unpack downloads without renaming them. Empty for a plain file."""
     with path.open("rb") as file:
         start = file.read(10)
@@ -30,11 +31,11 @@ def packing_of(path: Path) -> str:
 
 
 @contextmanager
-def open_stream(path: Path, packing: str) -> Iterator[BufferedIOBase]:
+def open_stream(path: Location, packing: str) -> Iterator[BufferedIOBase]:
     """`packing` is empty, GZIP, BZIP2, or ZIP followed by a member's name."""
     with path.open("rb") as file:
         if not packing:
-            yield file
+            yield cast(BufferedIOBase, file)
         elif packing.startswith(ZIP):
             with zipfile.ZipFile(file) as archive, archive.open(packing.removeprefix(ZIP)) as member:
                 yield cast(BufferedIOBase, member)
@@ -43,7 +44,7 @@ def open_stream(path: Path, packing: str) -> Iterator[BufferedIOBase]:
                 yield stream
 
 
-def looks_whole(path: Path, packing: str, unpacked: int) -> bool:
+def looks_whole(path: Location, packing: str, unpacked: int) -> bool:
     """Whether a file ends as a whole stream of this length does. If not, only a pass over it can tell."""
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - 11, 0))

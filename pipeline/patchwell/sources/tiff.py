@@ -3,12 +3,12 @@
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.paths import Location
 from patchwell.sources.header import BlockArray, Header, Region, UnreadableError
 from patchwell.sources.raw import RawArray
 from patchwell.sources.tiff_pages import open_tiff, paged_array
@@ -22,8 +22,8 @@ _AXES = {"X": "x", "Y": "y", "Z": "z", "Q": "z", "I": "z", "C": "c", "S": "c", "
 _PHOTOMETRIC_TAG = 262
 
 
-def read_headers(path: Path, key: str | None) -> list[Header]:
-    with open_tiff(path) as tiff:
+def read_headers(path: Location, key: str | None) -> list[Header]:
+    with open_tiff(path) as (tiff, _):
         _check_page_chain(tiff)
         every = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
         if not every:
@@ -113,7 +113,7 @@ def _letters(axes: str) -> str:
     return "".join(_AXES.get(axis, "?") for axis in axes.upper())
 
 
-def _array(path: Path, series: Any) -> BlockArray:
+def _array(path: Location, series: Any) -> BlockArray:
     if series.dataoffset is None:
         return paged_array(path, list(series), series.shape)
     array = RawArray(path, series.dataoffset, series.shape, series.dtype.newbyteorder(series.parent.byteorder))

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,28 +13,33 @@ import tifffile
 from numpy.typing import NDArray
 
 from patchwell.geometry import ceil_div
+from patchwell.paths import Location
 from patchwell.sources.header import Region, UnreadableError, cut, region_shape, relative_to
+from patchwell.urls import RangeFile
 
 # The compression tags of plain JPEG. Its successors may be lossless.
 _JPEG = (6, 7, 33007, 34892)
+# What is wanted of a strip or tile, its place in the page's grid, and its number.
+_Piece = tuple[Region, list[int], int]
 
 
 @contextmanager
-def open_tiff(path: Path) -> Iterator[Any]:
-    """Open quietly: tifffile logs damage and carries on, where the checks here refuse the file."""
+def open_tiff(path: Location) -> Iterator[tuple[Any, RangeFile | None]]:
+    """With the remote file beneath. Quietly: tifffile logs damage and carries on, where the checks here refuse."""
 
     def mute(_: logging.LogRecord) -> bool:
         return False
 
     tifffile.logger().addFilter(mute)
     try:
-        with tifffile.TiffFile(path) as tiff:
-            yield tiff
+        # Given a local path, tifffile can tell the pieces of a multi-file image.
+        with nullcontext(path) if isinstance(path, Path) else path.open("rb") as file, tifffile.TiffFile(file) as tiff:
+            yield tiff, file if isinstance(file, RangeFile) else None
     finally:
         tifffile.logger().removeFilter(mute)
 
 
-def paged_array(path: Path, pages: list[Any], shape: tuple[int, ...]) -> "PagedArray":
+def paged_array(path: Location, pages: list[Any], shape: tuple[int, ...]) -> "PagedArray":
     if any(page is None for page in pages) or len(pages) * pages[0].keyframe.size != math.prod(shape):
         raise UnreadableError("it is cut short: some of the planes that the header describes are missing")
     places = [np.array([page.dataoffsets, page.databytecounts], np.int64).T for page in pages]
@@ -56,7 +61,7 @@ def paged_array(path: Path, pages: list[Any], shape: tuple[int, ...]) -> "PagedA
 class PagedArray:
     """Pages of strips or tiles, of which a read decodes only those that it touches."""
 
-    path: Path
+    path: Location
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     page_shape: tuple[int, ...]
@@ -84,17 +89,25 @@ class PagedArray:
         leading = min(page_axes.values(), default=len(self.shape))
         numbers = np.arange(len(self.places)).reshape(self.shape[:leading])[region[:leading]].ravel()
         out = np.zeros((len(numbers), *region_shape(window)), self.dtype)
-        with open_tiff(self.path) as tiff:
-            for plane, number in zip(out, numbers, strict=True):
-                tiff.filehandle.seek(self.keyframes[number])
-                self._read_page(tifffile.TiffPage(tiff, index=0), self.places[number], window, plane)
-        return out.reshape(region_shape(region))
-
-    def _read_page(self, key: Any, places: NDArray[np.int64], window: Region, out: NDArray[Any]) -> None:
-        counts = list(map(ceil_div, self.page_shape, self.segment))
+        counts, pieces = list(map(ceil_div, self.page_shape, self.segment)), []
         for piece in cut(window, self.segment):
             cell = [run.start // side for run, side in zip(piece, self.segment, strict=True)]
-            number = int(np.ravel_multi_index(cell, counts))
+            pieces.append((piece, cell, int(np.ravel_multi_index(cell, counts))))
+        with open_tiff(self.path) as (tiff, remote):
+            if remote:
+                wanted = [number for *_, number in pieces]
+                remote.expect(
+                    (at, at + length) for page in numbers for at, length in self.places[page][wanted].tolist()
+                )
+            for plane, number in zip(out, numbers, strict=True):
+                tiff.filehandle.seek(self.keyframes[number])
+                self._read_page(tifffile.TiffPage(tiff, index=0), self.places[number], window, pieces, plane)
+        return out.reshape(region_shape(region))
+
+    def _read_page(
+        self, key: Any, places: NDArray[np.int64], window: Region, pieces: list[_Piece], out: NDArray[Any]
+    ) -> None:
+        for piece, cell, number in pieces:
             offset, length = places[number]
             if not length:  # A sparse file leaves out its empty tiles.
                 continue

@@ -2,8 +2,7 @@
 
 import json
 import math
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.geometry import ceil_div
+from patchwell.paths import Location, unless_passing
+from patchwell.sources.fingerprint import files_below
 from patchwell.sources.header import (
     PIECE_BYTES,
     Header,
@@ -27,17 +28,16 @@ from patchwell.units import ANGSTROMS, convert, unit_named
 SUFFIXES = (".zarr", ".ome.zarr")
 
 
-def is_image(folder: Path) -> bool:
+def is_image(folder: Location) -> bool:
     """Whether a folder is one input. A plain zarr group isn't: it is searched like any folder."""
-    try:
+    with unless_passing(OSError, ValueError, TypeError, AttributeError):
         node = _node(folder)
         lacks_metadata = not node and folder.suffix.lower() == ".zarr" and not (folder / ".zgroup").exists()
         return lacks_metadata or node.get("node_type") == "array" or bool(_multiscales(node))
-    except (OSError, ValueError, TypeError, AttributeError):
-        return True  # Reading it will name the damage.
+    return True  # Reading it will name the damage.
 
 
-def read_headers(path: Path, key: str | None) -> list[Header]:
+def read_headers(path: Location, key: str | None) -> list[Header]:
     node = _node(path)
     if not node:
         raise UnreadableError("it has no zarr metadata; the copy may have left out hidden files such as .zarray")
@@ -60,7 +60,7 @@ def read_headers(path: Path, key: str | None) -> list[Header]:
     return [Header(array, letters, *_spacing(axes, [level, image]), notes=notes)]
 
 
-def _node(folder: Path) -> dict[str, Any]:
+def _node(folder: Location) -> dict[str, Any]:
     """A folder's zarr metadata in the shape that version 3 gives it; empty if it has none."""
     if (folder / "zarr.json").is_file():
         return dict(json.loads((folder / "zarr.json").read_bytes()))
@@ -91,42 +91,54 @@ def _spacing(axes: list[Any], holders: list[Any]) -> tuple[tuple[float | None, .
     return tuple(convert(size, unit, physical[-1]) if unit in physical else None for size, unit in steps), physical[-1]
 
 
-def _zarr_array(path: Path) -> Any:
+def _documents(path: Location) -> dict[str, bytes | None]:
+    """An array's metadata files; None for those that it lacks."""
+    files = (path / name for name in (".zarray", ".zattrs", "zarr.json"))
+    return {file.name: file.read_bytes() if file.is_file() else None for file in files}
+
+
+def _zarr_array(path: Location, documents: dict[str, bytes | None]) -> Any:
     import zarr  # Slow to import, and most runs have no zarr source.
 
-    for file in (path / ".zarray", path / "zarr.json"):
-        described = json.loads(file.read_bytes()) if file.is_file() else {}
+    from patchwell.sources.zarr_store import UrlStore
+
+    for name in (".zarray", "zarr.json"):
+        described = {} if (document := documents[name]) is None else json.loads(document)
         if "pickle" in str([described.get(key) for key in ("compressor", "filters", "codecs")]):
             raise UnreadableError("it holds pickled Python objects, which are never loaded; save a plain array")
-    return zarr.open_array(path, mode="r")
+    return zarr.open_array(path if isinstance(path, Path) else UrlStore(path, documents), mode="r")
 
 
-def _open(path: Path) -> tuple["ChunkedArray", list[Any], tuple[str, ...]]:
-    array = _zarr_array(path)
+def _open(path: Location) -> tuple["ChunkedArray", list[Any], tuple[str, ...]]:
+    documents = _documents(path)
+    array = _zarr_array(path, documents)
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", [])
     expected = math.prod(map(ceil_div, array.shape, array.shards or array.chunks))
-    files = [Path(folder, name) for folder, _, held in os.walk(path, followlinks=True) for name in held]
-    chunks = [file for file in files if not file.name.startswith((".", "zarr.json"))]
-    for chunk in chunks:
-        if not chunk.stat().st_size:  # zarr would read an empty shard as the fill value.
-            raise UnreadableError(f"it is cut short: {chunk} is empty")
+    chunks = 0
+    for name, status in files_below(path, lambda name: not name.startswith((".", "zarr.json"))):
+        if not status.st_size:  # zarr would read an empty shard as the fill value.
+            raise UnreadableError(f"it is cut short: {path / name} is empty")
+        chunks += 1
 
-    notes = ("absent chunks read as the fill value; is the copy whole?",) if len(chunks) < expected else ()
-    return ChunkedArray(path, array.shape, array.dtype, array.chunks), list(names), notes
+    notes = ("absent chunks read as the fill value; is the copy whole?",) if chunks < expected else ()
+    kept = None if isinstance(path, Path) else documents
+    return ChunkedArray(path, array.shape, array.dtype, array.chunks, kept), list(names), notes
 
 
 @dataclass(frozen=True)
 class ChunkedArray:
-    path: Path
+    path: Location
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     grain: tuple[int, ...]
+    # Of a remote array, so that a read needs no requests for them.
+    documents: dict[str, bytes | None] | None = field(compare=False)
 
     def read(self, region: Region) -> NDArray[Any]:
         from zarr.buffer.cpu import NDBuffer
 
         # zarr decodes all the chunks of a request side by side, so only small requests bound its memory.
-        array = _zarr_array(self.path)
+        array = _zarr_array(self.path, self.documents or _documents(self.path))
         out = np.empty(region_shape(region), self.dtype)
         for piece in cut(region, grown(self.grain, self.shape, PIECE_BYTES // self.dtype.itemsize)):
             target = out[relative_to(piece, (run.start for run in region))]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchwell.build.faults import distinct_messages
+from patchwell.build.faults import bad_ones, distinct_messages, waiting_names, waiting_notes
 from patchwell.build.plan import Plan
 from patchwell.sources.formats import DICOM, format_name
 from patchwell.sources.source import Source
+from patchwell.sources.zarr import ChunkedArray
 from patchwell.units import spacing_text
 from patchwell.wording import dimensions
 
@@ -54,9 +55,12 @@ class Preview:
     # What the run would add to OUTPUT, if zstd gains nothing.
     expected_bytes: int
     scratch_bytes: int
-    free_bytes: int
+    # None in object storage.
+    free_bytes: int | None
     notes: list[str]
     faults: list[str]
+    # Files and items that are still being written.
+    waiting: list[str]
     # Why the run would publish nothing.
     refusal: str | None
     items: list[ItemPreview]
@@ -70,7 +74,7 @@ def preview(plan: Plan, most_items: int) -> Preview:
         plan.annotations.labels,
     )
     ids = np.concatenate([np.empty(0, np.int32), *(one.classes for one in points.points.values())])
-    faults = distinct_messages(plan.faults)
+    faults = distinct_messages(bad_ones(plan.faults))
     fails = (
         "there are bad inputs, and on_error=skip was not given" if faults and plan.options.on_error == "fail" else None
     )
@@ -96,8 +100,9 @@ def preview(plan: Plan, most_items: int) -> Preview:
         expected_bytes=plan.space.likely,
         scratch_bytes=plan.space.scratch,
         free_bytes=plan.space.free,
-        notes=[*plan.notes, *plan.grouping.notes],
+        notes=[*plan.notes, *plan.grouping.notes, *waiting_notes(plan.faults)],
         faults=faults,
+        waiting=list(waiting_names(plan.faults)),
         refusal=plan.space.shortage or fails,
         items=[_item(plan, at) for at in usable[:most_items]],
     )
@@ -105,7 +110,7 @@ def preview(plan: Plan, most_items: int) -> Preview:
 
 def _read_as(source: Source) -> str:
     """Such as `TIFF, uint16, axes zyx`."""
-    kind = format_name(source.file.name) or ("zarr" if source.file.path.is_dir() and not source.file.members else DICOM)
+    kind = format_name(source.file.name) or ("zarr" if isinstance(source.array, ChunkedArray) else DICOM)
     lengths = zip(source.axes, source.array.shape, strict=True)
     axes = "".join(axis if isinstance(axis, str) else source.counted_by * (length > 1) for axis, length in lengths)
     files = " files" if source.file.members else ""

@@ -1,0 +1,41 @@
+"""Telling which files may still be being written."""
+
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from patchwell.errors import UnsettledError
+from patchwell.paths import Location, reaching
+from patchwell.sources.fingerprint import fingerprint
+from patchwell.units import parse_seconds
+
+# A file server's clock may be ahead. A date beyond this is just wrong, and would hold the file back for good.
+_MOST_AHEAD_SECONDS = 86_400
+
+
+@dataclass(frozen=True)
+class Settling:
+    # The option `settle`.
+    text: str = "0"
+    # One moment for the whole run, before anything was listed.
+    now: float = field(default_factory=time.time)
+
+    @cached_property
+    def seconds(self) -> float:
+        return parse_seconds(self.text)
+
+    def is_recent(self, modified: float) -> bool:
+        return bool(self.seconds) and -_MOST_AHEAD_SECONDS <= self.now - modified < self.seconds
+
+    def waits(self, path: Location) -> bool:
+        """For a file that is absent, reading it will say so."""
+        with reaching(path):
+            return bool(self.seconds) and path.exists() and self.is_recent(fingerprint(path).modified)
+
+    def message(self, path: Location) -> str:
+        return f"{path}: it may still be being written, and waits until it has been unchanged for {self.text}"
+
+    def require(self, path: Location) -> None:
+        """For a file that concerns all items."""
+        if self.waits(path):
+            raise UnsettledError(self.message(path))
