@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.build.downcast import clip
+from patchwell.build.ticking import tick
 from patchwell.geometry import Box, Triple, round_up
 from patchwell.sources.source import Source
 from patchwell.store.layout import Layout
@@ -41,7 +42,9 @@ class Blocks:
         return cls(source, layout, next((one for one in shapes if _cost(source, layout, one) <= share), shapes[-1]))
 
     def of_shard(self, number: int) -> Iterator[Box]:
-        return self.layout.shards[number].split(self.shape)
+        for box in self.layout.shards[number].split(self.shape):
+            tick()
+            yield box
 
     def tiles(self, box: Box, block: NDArray[Any], channels: slice) -> Iterator[tuple[Box, NDArray[Any]]]:
         """Contiguous, clipped copies in native byte order, which don't keep the block alive."""

@@ -56,4 +56,6 @@ class Budget:
 
     def threads(self, costs: Iterable[int]) -> int:
         """As many of those asked for as can each do the costliest work."""
-        return max(min(self.options.workers or CPU_COUNT, self.available // max(_LEAST_A_THREAD, *costs, 0)), 1)
+        fitting = self.available // max(_LEAST_A_THREAD, *costs, 0)
+        # The cores here say nothing of those that a cluster's workers have.
+        return max(min(self.options.workers or (fitting if self.options.scheduler else CPU_COUNT), fitting), 1)

@@ -8,28 +8,34 @@ from functools import partial
 import numpy as np
 
 from patchwell.build.blocks import Blocks
-from patchwell.build.compact import compact, thin_packs
+from patchwell.build.cluster import start_workers
+from patchwell.build.compact import compact
+from patchwell.build.failures import Failure, Failures
 from patchwell.build.faults import blaming, distinct_messages, one_error
 from patchwell.build.imaging import USUAL_PASSES, ImageConversion
 from patchwell.build.index_grid import index_grid
 from patchwell.build.items import Flags, compression_of
-from patchwell.build.jobs import Faults, Job, make_jobs, readable, run_jobs
+from patchwell.build.jobs import Job, make_jobs, readable, run_jobs
 from patchwell.build.kept import still_suitable
 from patchwell.build.mask_mapping import MaskMapping, map_masks
 from patchwell.build.masking import write_mask
 from patchwell.build.packing import PackJob
 from patchwell.build.plan import Plan
-from patchwell.build.workers import Meter, Progress, Workers, start_workers
-from patchwell.errors import SourceError
+from patchwell.build.workers import Progress, Workers
+from patchwell.errors import SourceError, UnsettledError
 from patchwell.grid import Grid
 from patchwell.labels.mask_values import NO_CLASSES, MaskClasses
+from patchwell.paths import Location
 from patchwell.sources.opening import Fault
 from patchwell.sources.source import Source
-from patchwell.store.images import Image, finish_image
-from patchwell.store.parts import new_part, remove_unfinished_parts
-from patchwell.store.places import Places
+from patchwell.store.images import Image, Written, finish_image
+from patchwell.store.parts import new_part
+from patchwell.store.places import Places, read_part
 from patchwell.store.ragged import Integers
+from patchwell.units import parse_seconds
 from patchwell.wording import counted
+
+_MOST_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +53,12 @@ class Converted:
 
 def convert(plan: Plan, progress: Progress | None = None) -> Converted:
     """The caller holds the dataset's lock. If there are faults, the good parts stay for the next run to adopt."""
-    if plan.faults and any(flags.any() for flags in plan.pending.values()):
-        first, count = plan.faults[0].message, len(distinct_messages(plan.faults))
+    bad = [fault for fault in plan.faults if not fault.waits]
+    if bad and any(flags.any() for flags in plan.pending.values()):
+        first, count = bad[0].message, len(distinct_messages(bad))
         logging.getLogger("patchwell").warning("Converting the rest after %s: %s", counted(count, "bad input"), first)
-    try:
-        with start_workers(plan.threads, Meter(progress)) as workers:
-            return _Conversion(plan, workers).run()
-    finally:
-        remove_unfinished_parts(plan.output)
+    with start_workers(plan, progress) as workers:
+        return _Conversion(plan, workers).run()
 
 
 class _Conversion:
@@ -65,25 +69,26 @@ class _Conversion:
         self.stored = plan.catalogue.images(plan.items.keys["image"])
 
     def run(self) -> Converted:
-        plan, pending, failed = self.plan, dict(self.plan.pending), Faults()
+        plan, pending, failed = self.plan, dict(self.plan.pending), Failures()
         if "mask" in pending:
             self.masks = map_masks(plan, self.workers)
             failed, pending["mask"] = self.masks.faults, self._flags(self.masks.work)
         pending = {role: flags & ~self._flags(failed) for role, flags in pending.items()}
-        jobs = make_jobs(plan, pending)
+        jobs, bad_masks = make_jobs(plan, pending), Job(["mask"], list(failed), packed=False)
         self.workers.meter.begin("Converting", sum(map(self._work, jobs)))
         failed |= run_jobs(plan, self.workers, jobs, self._run_job)
-        failed |= dict(_changed_files(plan, jobs))
+        failed |= dict(_changed_files(plan, [bad_masks, *jobs]))
+        if self.workers.is_remote:  # The shards must have arrived where readers will look.
+            self.workers.each_item(lambda name: read_part(plan.output, name).check(), self.finished)
         plan.catalogue.prefer(sorted(self.finished))
 
-        faults = [*plan.faults, *(Fault(plan.items.ids[at], message) for at, message in sorted(failed.items()))]
+        faults = [*plan.faults, *(failure.as_fault(plan.items.ids[at]) for at, failure in sorted(failed.items()))]
         fresh = plan.usable & ~self._flags(failed)
-        if not fresh.any() or (faults and plan.options.on_error == "fail"):
-            raise one_error(faults, can_skip=bool(fresh.any()))
+        _check(faults, bool(fresh.any()), plan.options.on_error)
         classes, places = self.masks.classes if self.masks else NO_CLASSES, self._places(fresh, np.arange(len(fresh)))
         items = np.flatnonzero(fresh | still_suitable(plan.items, fresh, places, plan.previous, classes.ids))
-        groups = [group for planned in places.values() for group in thin_packs(planned.take(items))]
-        plan.catalogue.prefer(self.workers.each_item(partial(compact, plan.output, self.workers.tick), groups))
+        for planned in places.values():
+            plan.catalogue.prefer(compact(plan.output, planned.take(items), self.workers))
         count = int((np.logical_or.reduce(list(pending.values())) & fresh).sum())
         places = self._places(fresh, items)
         # An item that failed must not have the default patch cut down to fit it.
@@ -99,7 +104,7 @@ class _Conversion:
         passes = sum(1 if job.packed or role == "mask" else USUAL_PASSES for role in job.roles)
         return passes * sum(self.plan.items.source("image", at).geometry.voxels for at in job.items)
 
-    def _run_job(self, job: Job, sources: list[Source | SourceError]) -> Faults:
+    def _run_job(self, job: Job, sources: list[Source | SourceError]) -> Failures:
         plan, role = self.plan, job.roles[0]
         if not job.packed:
             self._make_part(job.items[0], dict(zip(job.roles, map(readable, sources), strict=True)))
@@ -108,22 +113,23 @@ class _Conversion:
         masks = [self.masks.work[at] for at in job.items] if self.masks and role == "mask" else None
         keys = plan.items.keys[role][job.items].tolist()
         packing = PackJob(plan.output, sources, keys, compression, plan.options, plan.share, masks)
-        packed = self.workers.once(partial(packing.run, self.workers.tick))
+        packed = self.workers.once(packing.run)
         self.finished += packed.names
-        return {job.items[at]: message for at, message in packed.faults.items()}
+        return {job.items[at]: failure for at, failure in packed.faults.items()}
 
     def _make_part(self, at: int, sources: Mapping[str, Source]) -> None:
         plan, role = self.plan, "paired" if "paired" in sources else "image"
         item, key, mask = plan.items.ids[at], int(plan.items.keys[role][at]), None
-        folder = new_part(plan.output, item, key)
         if source := sources.get(role):
+            folder = new_part(plan.output, item, key)
             blocks, compression = Blocks.within(plan.share, source), compression_of(source, role, plan.options)
             with blaming(source):
                 image = ImageConversion(folder, blocks, compression, plan.options, self.workers).run(key)
         else:
             stored, _ = self.stored[at]
             assert isinstance(stored, Image)
-            image = stored.shared_with(folder)
+            image = self.workers.once(partial(_shared, stored, plan.output, item, key))
+            folder = image.array.folder
         if self.masks and (source := sources.get("mask")):
             blocks, compression = Blocks.within(plan.share, source), compression_of(source, "mask", plan.options)
             with blaming(source):
@@ -142,12 +148,29 @@ class _Conversion:
         return places | ({"image": catalogue.beside(places["mask"], keys["image"])} if self.masks else {})
 
 
-def _changed_files(plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[int, str]]:
+def _shared(stored: Image, root: Location, item: str, key: int) -> Written:
+    """A task, since without links it copies. Each attempt has a part of its own."""
+    return stored.shared_with(new_part(root, item, key))
+
+
+def _check(faults: Sequence[Fault], any_usable: bool, on_error: str) -> None:
+    bad = [fault for fault in faults if not fault.waits]
+    if bad and (on_error == "fail" or not any_usable):
+        error = one_error(bad, can_skip=any_usable)
+        error.passing = any(fault.passing for fault in bad)
+        raise error
+    if not any_usable:
+        raise UnsettledError("\n  ".join(distinct_messages(faults)[:_MOST_SHOWN]))
+
+
+def _changed_files(plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[int, Failure]]:
     """What was made from a changing file is never adopted either, as its fingerprint has gone."""
-    last, changed = None, False
+    last, changed, waits = None, False, parse_seconds(plan.options.settle) > 0
+    mend = "a later run takes it" if waits else "run again"
     for role, at in ((role, at) for job in jobs for role in job.roles for at in job.items):
         source = plan.items.source(role, at)
         if source.file is not last:
             last, changed = source.file, source.has_changed()
         if changed:
-            yield at, f"{source.file.path}: it changed while it was being converted; run again once it is complete"
+            message = f"{source.file.path}: it changed while it was being converted; {mend} once it is complete"
+            yield at, Failure(message, waits=waits)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from patchwell.build.items import origin_of
 from patchwell.build.survey import CENTRE_REACH, Survey, merge_surveys, sample_centres, survey_shard
 from patchwell.build.workers import Workers
 from patchwell.options import Options
+from patchwell.paths import Location
 from patchwell.quantiles import Floats, Quantiles
 from patchwell.stats import Moments
 from patchwell.store.encoding import Encoding
@@ -25,7 +25,7 @@ USUAL_PASSES = 2
 
 
 class ImageConversion:
-    def __init__(self, folder: Path, blocks: Blocks, compression: str, options: Options, workers: Workers) -> None:
+    def __init__(self, folder: Location, blocks: Blocks, compression: str, options: Options, workers: Workers) -> None:
         self._folder, self._blocks, self._compression = folder, blocks, compression
         self._options, self._workers = options, workers
         self._passes = 0

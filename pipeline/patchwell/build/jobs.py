@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from patchwell.build.failures import Failure, Failures
 from patchwell.build.items import Flags, compression_of
 from patchwell.build.plan import Plan
 from patchwell.build.scratch import Scratch
@@ -18,9 +19,6 @@ from patchwell.store.packs import PACK_BYTES, PACK_ROWS
 # A small dataset is still cut into a few packs, so that several threads can work on it.
 _LEAST_PACK_BYTES = 2**25
 _FEW_PACKS = 8
-
-# What went wrong, by the item's position.
-Faults = dict[int, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,19 +60,20 @@ def _pack_runs(plan: Plan, role: str, items: list[int]) -> Iterator[list[int]]:
 
 
 def run_jobs(
-    plan: Plan, workers: Workers, jobs: Sequence[Job], run: Callable[[Job, list[Source | SourceError]], Faults]
-) -> Faults:
+    plan: Plan, workers: Workers, jobs: Sequence[Job], run: Callable[[Job, list[Source | SourceError]], Failures]
+) -> Failures:
     """A bad source doesn't stop the others."""
-    scratch = Scratch(plan.output, (job.sources(plan) for job in jobs), workers.tick)
+    scratch = Scratch(plan.output, (job.sources(plan) for job in jobs), workers)
 
-    def attempt(job: Job) -> Faults:
+    def attempt(job: Job) -> Failures:
+        workers.will_read(planned := job.sources(plan))
         try:
-            with scratch.unpacked(job.sources(plan)) as sources:
+            with scratch.unpacked(planned) as sources:
                 return run(job, sources)
         except SourceError as error:
-            return dict.fromkeys(job.items, str(error))
+            return dict.fromkeys(job.items, Failure.of(error))
 
-    return {at: message for faults in workers.each_item(attempt, jobs) for at, message in faults.items()}
+    return {at: failure for failed in workers.each_item(attempt, jobs) for at, failure in failed.items()}
 
 
 def readable(source: Source | SourceError) -> Source:

@@ -1,18 +1,20 @@
 """One mapping from mask values to class ids for the whole dataset, made before any mask is written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
 import numpy as np
 
 from patchwell.build.blocks import Blocks
+from patchwell.build.failures import Failure, Failures
 from patchwell.build.faults import blaming
 from patchwell.build.items import Flags, mask_key
-from patchwell.build.jobs import Faults, Job, make_jobs, readable, run_jobs
+from patchwell.build.jobs import Job, make_jobs, readable, run_jobs
 from patchwell.build.masking import MaskWork, meanings_of, survey_mask
-from patchwell.build.packing import read_rows
+from patchwell.build.packing import read_rows, unreadable
 from patchwell.build.plan import Plan
+from patchwell.build.ticking import tick
 from patchwell.build.workers import Workers
 from patchwell.errors import SourceError
 from patchwell.labels.mask_values import NO_CLASSES, MaskClasses, Meanings, mask_classes
@@ -30,7 +32,7 @@ class MaskMapping:
     keys: Integers
     # For the masks that no finished part holds, by the item's position.
     work: dict[int, MaskWork]
-    faults: Faults
+    faults: Failures
 
 
 def map_masks(plan: Plan, workers: Workers) -> MaskMapping:
@@ -51,7 +53,7 @@ def map_masks(plan: Plan, workers: Workers) -> MaskMapping:
     keys = np.zeros_like(source_keys)
     for at, held in values.items():
         if held in classes.refused:
-            faults[at] = str(plan.items.source("mask", at).fault(classes.refused[held]))
+            faults[at] = Failure.of(plan.items.source("mask", at).fault(classes.refused[held]))
         else:
             keys[at] = mask_key(source_keys[at], ids_of(held))
     pending = (keys != 0) & ~plan.catalogue.masks(keys).found
@@ -78,25 +80,12 @@ def _classes(plan: Plan, masks: set[tuple[int, ...]], keeps_masks: bool) -> Mask
     return numbered(NO_CLASSES)
 
 
-def _survey(plan: Plan, workers: Workers, pending: Flags, meanings: dict[int, Meanings]) -> Faults:
-    def of_pack(job: Job, sources: list[Source | SourceError]) -> Faults:
-        faults = {at: str(one) for at, one in zip(job.items, sources, strict=True) if isinstance(one, SourceError)}
-        masks = {at: one for at, one in zip(job.items, sources, strict=True) if isinstance(one, Source)}
-        for (at, mask), values in zip(masks.items(), read_rows(list(masks.values()), plan.share), strict=True):
-            try:
-                if isinstance(values, SourceError):
-                    faults[at] = str(values)
-                else:
-                    with blaming(mask):
-                        meanings[at] = meanings_of(mask, values)
-            except SourceError as error:
-                faults[at] = str(error)
-            workers.tick(mask.geometry.voxels)
-        return faults
-
-    def run(job: Job, sources: list[Source | SourceError]) -> Faults:
+def _survey(plan: Plan, workers: Workers, pending: Flags, meanings: dict[int, Meanings]) -> Failures:
+    def run(job: Job, sources: list[Source | SourceError]) -> Failures:
         if job.packed:
-            return workers.once(partial(of_pack, job, sources))
+            found, failed = workers.once(partial(_survey_pack, sources, plan.share))
+            meanings.update({job.items[at]: shared(one) for at, one in found.items()})
+            return {job.items[at]: failure for at, failure in failed.items()}
         with blaming(mask := readable(sources[0])):
             meanings[job.items[0]] = survey_mask(Blocks.within(plan.share, mask), workers)
         return {}
@@ -105,3 +94,20 @@ def _survey(plan: Plan, workers: Workers, pending: Flags, meanings: dict[int, Me
     if jobs:
         workers.meter.begin("Reading masks", sum(one.geometry.voxels for job in jobs for one in job.sources(plan)))
     return run_jobs(plan, workers, jobs, run)
+
+
+def _survey_pack(sources: Sequence[Source | SourceError], share: int) -> tuple[dict[int, Meanings], Failures]:
+    """Both by position in the job."""
+    meanings, failed = {}, unreadable(sources)
+    masks = {at: one for at, one in enumerate(sources) if isinstance(one, Source)}
+    for (at, mask), values in zip(masks.items(), read_rows(list(masks.values()), share), strict=True):
+        try:
+            if isinstance(values, SourceError):
+                failed[at] = Failure.of(values)
+            else:
+                with blaming(mask):
+                    meanings[at] = meanings_of(mask, values)
+        except SourceError as error:
+            failed[at] = Failure.of(error)
+        tick(mask.geometry.voxels)
+    return meanings, failed

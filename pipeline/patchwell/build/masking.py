@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from patchwell.build.workers import Workers
 from patchwell.labels.blurring import flat_greys
 from patchwell.labels.mask_codes import check_class_count, codes_of, count_codes, tolerance_of
 from patchwell.labels.mask_values import Meanings
+from patchwell.paths import Location
 from patchwell.sources.header import shared
 from patchwell.sources.source import Source
 from patchwell.store.images import ShardedArray, Written
@@ -95,7 +95,7 @@ def _added(census: _Census, more: _Census) -> _Census:
     return census[0], census[1] + more[1]
 
 
-def write_mask(part: Path, blocks: Blocks, work: MaskWork, compression: str, workers: Workers) -> Written:
+def write_mask(part: Location, blocks: Blocks, work: MaskWork, compression: str, workers: Workers) -> Written:
     layout = replace(blocks.layout, channels=1)
     storage = Storage(blocks.source.geometry.ndim, 1, work.dtype, layout.chunk, compression, is_mask=True)
     array = ShardedArray(part / MASK, storage, layout)

@@ -1,9 +1,8 @@
 """Converting small items, one whole item at a time, into packs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,14 @@ from numpy.typing import NDArray
 
 from patchwell.build.describe import describe, is_counted
 from patchwell.build.downcast import downcast, encode
+from patchwell.build.failures import Failure, Failures
 from patchwell.build.histogram import HISTOGRAM_BYTES, Histogram
 from patchwell.build.items import origin_of
 from patchwell.build.masking import MaskWork, mask_fields
+from patchwell.build.ticking import tick
 from patchwell.errors import SourceError
 from patchwell.options import Options
+from patchwell.paths import Location
 from patchwell.sources.formats import naming
 from patchwell.sources.header import PIECE_BYTES, UnreadableError
 from patchwell.sources.picture import Picture
@@ -45,14 +47,14 @@ def _histograms_allowed(channels: int) -> int:
 class Packed:
     names: list[str] = field(default_factory=list)
     # By position in the job.
-    faults: dict[int, str] = field(default_factory=dict)
+    faults: Failures = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class PackJob:
     """Items of one kind. Those that end up in different types go to different packs."""
 
-    root: Path
+    root: Location
     sources: Sequence[Source | SourceError]
     keys: Sequence[int]
     compression: str
@@ -62,8 +64,8 @@ class PackJob:
     # For a job of masks.
     masks: Sequence[MaskWork] | None = None
 
-    def run(self, tick: Callable[[int], None]) -> Packed:
-        packed = Packed(faults={at: str(one) for at, one in enumerate(self.sources) if isinstance(one, SourceError)})
+    def run(self) -> Packed:
+        packed = Packed(faults=unreadable(self.sources))
         readable = {at: one for at, one in enumerate(self.sources) if isinstance(one, Source)}
         if not readable:
             return packed
@@ -72,13 +74,13 @@ class PackJob:
             for (at, source), content in zip(readable.items(), self._read(list(readable.values())), strict=True):
                 try:
                     if isinstance(content, SourceError):
-                        packed.faults[at] = str(content)
+                        packed.faults[at] = Failure.of(content)
                     elif self.masks:
                         packs.add_mask(source, self.masks[at], content[0])
                     else:
                         packs.add_image(source, self.keys[at], *content)
                 except UnreadableError as error:
-                    packed.faults[at] = str(source.fault(str(error)))
+                    packed.faults[at] = Failure.of(source.fault(str(error)))
                 del content  # Before the next is read.
                 tick(source.geometry.voxels)
             packed.names = packs.finish()
@@ -89,6 +91,10 @@ class PackJob:
         if self.compression == "source":
             return map(_read_file, sources)
         return map(_without_file, read_rows(sources, self.share))
+
+
+def unreadable(sources: Sequence[Source | SourceError]) -> Failures:
+    return {at: Failure.of(one) for at, one in enumerate(sources) if isinstance(one, SourceError)}
 
 
 def read_rows(sources: Sequence[Source], share: int) -> Iterator[NDArray[Any] | SourceError]:

@@ -1,23 +1,27 @@
 """Unpacking gzip, bzip2 and npz streams, which can only be read from their start.
 
-A conversion reads each voxel twice and out of order, so a stream is unpacked once, beside the parts, and deleted
-when the last job that needs it ends.
+A conversion reads each voxel twice and out of order, so a stream is unpacked once, and deleted when the last job
+that needs it ends.
 """
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from patchwell.build.failures import Failure
 from patchwell.build.items import is_packed
+from patchwell.build.unpacking import LocalCopy, unpack
+from patchwell.build.workers import Workers
 from patchwell.errors import SourceError
-from patchwell.sources.formats import naming
+from patchwell.paths import Location
+from patchwell.sources.header import BlockArray
 from patchwell.sources.raw import RawArray
 from patchwell.sources.source import Source
 from patchwell.sources.views import leaves, with_leaves
-from patchwell.store.files import writing
 from patchwell.store.parts import new_part
 
 
@@ -28,13 +32,15 @@ def streams_of(sources: Iterable[Source]) -> set[RawArray]:
 
 
 class Scratch:
-    def __init__(self, root: Path, jobs: Iterable[Iterable[Source]], tick: Callable[[int], None]) -> None:
+    """Beside the parts, where every worker sees it. For a URL, in the temporary folder of each machine."""
+
+    def __init__(self, root: Location, jobs: Iterable[Iterable[Source]], workers: Workers) -> None:
         # It has the name of a part and never a record, so the next run clears away what a killed one left.
-        self._folder, self._tick = new_part(root, "scratch", 0), tick
+        self._folder, self._workers = new_part(root, "scratch", 0), workers
         self._users = Counter(stream for job in jobs for stream in streams_of(job))
         self._numbers = {stream: number for number, stream in enumerate(self._users)}
         self._locks = {stream: threading.Lock() for stream in self._users}
-        self._unpacked: dict[RawArray, RawArray | str] = {}
+        self._unpacked: dict[RawArray, BlockArray | Failure] = {}
 
     @contextmanager
     def unpacked(self, sources: Sequence[Source]) -> Iterator[list[Source | SourceError]]:
@@ -47,10 +53,10 @@ class Scratch:
                 with self._locks[stream]:
                     self._users[stream] -= 1
                     if not self._users[stream]:
-                        self._path(stream).unlink(missing_ok=True)
+                        self._remove(stream)
 
     def _swapped(self, sources: Sequence[Source], streams: set[RawArray]) -> list[Source | SourceError]:
-        def swap(raw: RawArray) -> RawArray:
+        def swap(raw: RawArray) -> BlockArray:
             return self._plain(raw) if raw in streams else raw
 
         swapped: list[Source | SourceError] = []
@@ -64,30 +70,33 @@ class Scratch:
                 swapped.append(error)
         return swapped
 
-    def _path(self, stream: RawArray) -> Path:
-        return self._folder / str(self._numbers[stream])
+    def _place(self, stream: RawArray) -> Path | LocalCopy:
+        path = self._folder / str(self._numbers[stream])
+        return path if isinstance(path, Path) else LocalCopy.instead_of(path, stream)
 
-    def _plain(self, stream: RawArray) -> RawArray:
+    def _plain(self, stream: RawArray) -> BlockArray:
         with self._locks[stream]:
             if stream not in self._unpacked:
                 try:
                     self._unpacked[stream] = self._unpack(stream)
                 except SourceError as error:
-                    self._unpacked[stream] = str(error)
+                    self._unpacked[stream] = Failure.of(error)
         plain = self._unpacked[stream]
-        if isinstance(plain, str):
-            raise SourceError(plain)
+        if isinstance(plain, Failure):
+            raise plain.as_error()
         return plain
 
-    def _unpack(self, stream: RawArray) -> RawArray:
-        path, pieces = self._path(stream), stream.pieces()
-        with writing(path):
-            self._folder.mkdir(exist_ok=True)
-            with path.open("wb") as file:
-                while True:
-                    with naming(stream.path):
-                        piece = next(pieces, None)
-                    if piece is None:
-                        return replace(stream, path=path, offset=0, packing="")
-                    file.write(piece)
-                    self._tick(0)
+    def _unpack(self, stream: RawArray) -> BlockArray:
+        place = self._place(stream)
+        if isinstance(place, Path):
+            return self._workers.once(partial(unpack, stream, place))
+        self._workers.once(place.plain)
+        self._workers.stay()
+        return place
+
+    def _remove(self, stream: RawArray) -> None:
+        place = self._place(stream)
+        if isinstance(place, Path):
+            place.unlink(missing_ok=True)
+        else:
+            self._workers.everywhere(place.remove)

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import gettempdir
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from patchwell.build.items import compression_of
 from patchwell.build.scratch import streams_of
 from patchwell.errors import DatasetError
 from patchwell.options import Options
+from patchwell.paths import Location
 from patchwell.sources.source import Source
 from patchwell.units import format_bytes
 
@@ -38,13 +40,20 @@ class Space:
     least: int
     # For unpacking compressed sources, during the run only.
     scratch: int
-    free: int
+    # None for a URL. Sources are then unpacked in the temporary folder, and `free_for_scratch` is its space, if known.
+    free: int | None
     # The options that would make it smaller.
     advice: tuple[str, ...]
+    free_for_scratch: int | None = None
 
     @property
     def shortage(self) -> str | None:
-        if self.least + self.scratch <= self.free:
+        if self.free_for_scratch is not None and self.scratch > self.free_for_scratch:
+            return (
+                f"the run needs {format_bytes(self.scratch)} to unpack sources, but {gettempdir()} has "
+                f"{format_bytes(self.free_for_scratch)} free; set TMPDIR to another folder, or take fewer `workers`"
+            )
+        if self.free is None or self.least + self.scratch <= self.free:
             return None
         unpacking = f" and {format_bytes(self.scratch)} to unpack sources" if self.scratch else ""
         return (
@@ -52,12 +61,12 @@ class Space:
             f"free; choose another OUTPUT, or shrink it with {', '.join(self.advice)}"
         )
 
-    def check(self, output: Path) -> None:
+    def check(self, output: Location) -> None:
         if self.shortage:
             raise DatasetError(f"{output}: {self.shortage}")
 
 
-def estimate(output: Path, work: Iterable[tuple[str, Source]], options: Options, threads: int) -> Space:
+def estimate(output: Location, work: Iterable[tuple[str, Source]], options: Options, threads: int) -> Space:
     likely, least, sources = 0, 0, []
     for role, source in work:
         size, compression = plain_bytes(source, role, options), compression_of(source, role, options)
@@ -74,5 +83,11 @@ def estimate(output: Path, work: Iterable[tuple[str, Source]], options: Options,
         "`resample`, `resize`, `include` or `exclude`": True,
     }
     scratch = sum(sorted(stream.nbytes for stream in streams_of(sources))[-threads:])
-    free = shutil.disk_usage(next(folder for folder in (output, *output.parents) if folder.exists())).free
-    return Space(likely, least, scratch, free, tuple(option for option, helps in advice.items() if helps))
+    helpful = tuple(option for option, helps in advice.items() if helps)
+    if not isinstance(output, Path):
+        return Space(likely, least, scratch, None, helpful, None if options.scheduler else _free(Path(gettempdir())))
+    return Space(likely, least, scratch, _free(output), helpful)
+
+
+def _free(path: Path) -> int:
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free

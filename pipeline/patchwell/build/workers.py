@@ -2,9 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, TypeVar
@@ -13,7 +14,9 @@ import dask.threaded
 from dask.base import compute
 from dask.delayed import delayed
 
+from patchwell.build.ticking import listen
 from patchwell.geometry import Box
+from patchwell.sources.source import Source
 
 Result = TypeVar("Result")
 Job = TypeVar("Job")
@@ -47,20 +50,77 @@ class Meter:
                 self.progress(self._stage, self._done, self._total)
 
 
-@dataclass(frozen=True)
-class Workers:
+class Workers(ABC):
     """Each item steers its own passes, since each pass depends on what the last one measured.
 
-    All their graphs share one pool, so the threads stay busy on one large item as on many small ones.
+    Steering stays in this process and touches no voxels. A task may be pickled, and may run more than once.
     """
 
-    meter: Meter
-    _tasks: ThreadPoolExecutor
-    _items: ThreadPoolExecutor
-    _stopping: threading.Event
+    is_remote = False
 
-    def tick(self, done: int) -> None:
-        """For a long task to report its work. It raises if the run is being stopped."""
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
+
+    @abstractmethod
+    def each_item(self, steer: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+        """Only `steer` may start tasks."""
+
+    def once(self, task: Callable[[], Result]) -> Result:
+        return self.each_number(partial(_without_number, task), 1)[0]
+
+    def each_number(self, task: Callable[[int], Result], count: int) -> list[Result]:
+        """For tasks that report their own work."""
+        return self._run(task, [0] * count, None)
+
+    def each_shard(self, task: Callable[[int], Result], shards: Sequence[Box]) -> list[Result]:
+        return self._run(task, [shard.voxels for shard in shards], None)
+
+    def merged(
+        self, task: Callable[[int], Result], shards: Sequence[Box], merge: Callable[[Result, Result], Result]
+    ) -> Result:
+        """Merge the shards' results as they come, in a tree whose shape depends only on their number."""
+        return self._run(task, [shard.voxels for shard in shards], merge)[0]
+
+    @abstractmethod
+    def _run(
+        self, task: Callable[[int], Result], work: Sequence[int], merge: Callable[[Result, Result], Result] | None
+    ) -> list[Result]:
+        """One task for each entry of `work`, which is what its end adds to the meter."""
+
+    @abstractmethod
+    def will_read(self, sources: Iterable[Source]) -> None:
+        """Have a process make sure that it sees these files before it runs a task of this item."""
+
+    @abstractmethod
+    def stay(self) -> None:
+        """Run this item's further tasks where its last one ran, if possible."""
+
+    @abstractmethod
+    def everywhere(self, chore: Callable[[], None]) -> None:
+        """Do some tidying in every process that runs tasks and can be reached."""
+
+
+def _without_number(task: Callable[[], Result], _: int) -> Result:
+    return task()
+
+
+def merge_tree(level: list[Result], join: Callable[[list[Result]], Result]) -> list[Result]:
+    """The root alone."""
+    while len(level) > 1:
+        level = [join(level[at : at + _MERGED_AT_ONCE]) for at in range(0, len(level), _MERGED_AT_ONCE)]
+    return level
+
+
+class _Threads(Workers):
+    """All the items' graphs share one pool, so the threads stay busy on one large item as on many small ones."""
+
+    def __init__(self, threads: int, meter: Meter) -> None:
+        super().__init__(meter)
+        self._stopping = threading.Event()
+        self._tasks = ThreadPoolExecutor(threads, "patchwell-task", partial(listen, self._tick))
+        self._items = ThreadPoolExecutor(threads, "patchwell-item")
+
+    def _tick(self, done: int) -> None:
         if self._stopping.is_set():
             raise CancelledError
         self.meter.add(done, least_wait=_TICK_SECONDS)
@@ -68,49 +128,35 @@ class Workers:
     def each_item(self, steer: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
         return list(self._items.map(steer, jobs))
 
-    def once(self, task: Callable[[], Result]) -> Result:
-        result: Result = self._compute([delayed(task)()], {})[0]
-        return result
+    def _run(
+        self, task: Callable[[int], Result], work: Sequence[int], merge: Callable[[Result, Result], Result] | None
+    ) -> list[Result]:
+        nodes = [delayed(task)(number) for number in range(len(work))]
+        by_key = {node.key: done for node, done in zip(nodes, work, strict=True)}
 
-    def each_number(self, task: Callable[[int], Result], count: int) -> list[Result]:
-        """For tasks that report their own work."""
-        return self._compute([delayed(task)(number) for number in range(count)], {})
-
-    def each_shard(self, task: Callable[[int], Result], shards: Sequence[Box]) -> list[Result]:
-        return self._compute(*self._graph(task, shards))
-
-    def merged(
-        self, task: Callable[[int], Result], shards: Sequence[Box], merge: Callable[[Result, Result], Result]
-    ) -> Result:
-        """Merge the shards' results as they come, in a tree whose shape depends only on their number."""
-        level, work = self._graph(task, shards)
-        while len(level) > 1:
-            starts = range(0, len(level), _MERGED_AT_ONCE)
-            level = [delayed(partial(reduce, merge))(level[at : at + _MERGED_AT_ONCE]) for at in starts]
-        result: Result = self._compute(level, work)[0]
-        return result
-
-    def _graph(self, task: Callable[[int], Result], shards: Sequence[Box]) -> tuple[list[Any], dict[Any, int]]:
-        nodes = [delayed(task)(number) for number in range(len(shards))]
-        return nodes, {node.key: shard.voxels for node, shard in zip(nodes, shards, strict=True)}
-
-    def _compute(self, nodes: list[Any], work: dict[Any, int]) -> list[Any]:
         def finished(key: Any, *_: Any) -> None:
-            self.meter.add(done=work.get(key, 0))
+            self.meter.add(done=by_key.get(key, 0))
 
+        wanted = merge_tree(nodes, delayed(partial(reduce, merge))) if merge else nodes
         hooks = [(None, None, None, finished, None)]
-        return list(compute(*nodes, scheduler=dask.threaded.get, pool=self._tasks, callbacks=hooks))
+        return list(compute(*wanted, scheduler=dask.threaded.get, pool=self._tasks, callbacks=hooks))
+
+    def will_read(self, sources: Iterable[Source]) -> None:
+        pass
+
+    def stay(self) -> None:
+        pass
+
+    def everywhere(self, chore: Callable[[], None]) -> None:
+        chore()
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._items.shutdown(wait=False, cancel_futures=True)
+        self._tasks.shutdown(cancel_futures=True)
+        self._items.shutdown()
 
 
-@contextmanager
-def start_workers(threads: int, meter: Meter) -> Iterator[Workers]:
+def start_threads(threads: int, meter: Meter) -> AbstractContextManager[Workers]:
     """On leaving, however that happens, no task is still running."""
-    tasks, items = (ThreadPoolExecutor(threads, "patchwell-task"), ThreadPoolExecutor(threads, "patchwell-item"))
-    stopping = threading.Event()
-    try:
-        yield Workers(meter, tasks, items, stopping)
-    finally:
-        stopping.set()
-        items.shutdown(wait=False, cancel_futures=True)
-        tasks.shutdown(cancel_futures=True)
-        items.shutdown()
+    return closing(_Threads(threads, meter))
