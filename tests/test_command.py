@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import patchwell as pw
-from making import run_command, run_python, write_npy, write_picture
+from making import run_command, run_python, shard_files, write_npy, write_picture
 from patchwell.tools.simulate import simulate_tomograms
+from serving import SECRET_KEY
 
 
 @pytest.fixture
@@ -60,7 +61,10 @@ def test_info(folder):
         ("prepare raw cut.mrc/out", 1, "out: it can't be written"),
         ("prepare raw out --patch big", 2, "patch='big'"),
         ("prepare raw out --patch 8,8", 2, "the items are 3D"),
-        ("prepare s3://bucket/raw out", 2, "must be a local path"),
+        ("prepare nosuch://bucket/raw out", 2, "nosuch"),
+        ("verify raw", 1, "raw: it is not a Patchwell dataset"),
+        ("prune absent", 1, "no such dataset"),
+        ("serve absent.toml", 2, "absent.toml"),
         ("info ~nobody-at-all/out", 1, "no such dataset"),
         ("info raw", 1, "raw: it is not a Patchwell dataset"),
     ],
@@ -72,6 +76,43 @@ def test_a_fault_gets_one_message(folder, arguments, status, message):
     assert (run.returncode, run.stdout, len(run.stderr.splitlines())) == (status, "", 1)
     assert message in run.stderr
     assert not (folder / "out").exists()
+
+
+def test_verify_names_the_damaged_item_and_prune_frees_its_part(folder):
+    first = pw.prepare(folder / "raw", folder / "out")
+    run = run_command("verify", "out", cwd=folder)
+    assert (run.returncode, "out is sound (2 parts" in run.stdout) == (0, True)
+    shard = shard_files(first[0])[0]
+    data = bytearray(shard.read_bytes())
+    data[100] ^= 1
+    shard.write_bytes(data)
+    run = run_command("verify", "out", cwd=folder)
+    assert (run.returncode, "Damaged items: simulated_1\n" in run.stdout) == (1, True)
+
+    pw.prepare(folder / "raw", folder / "out")
+    assert "nothing to remove" in run_command("prune", "out", cwd=folder).stdout
+    assert "removed 1 version and 1 part" in run_command("prune", "out", "--keep", "0", cwd=folder).stdout
+    assert not shard.exists()
+
+
+def test_datasets_can_be_named_by_url(folder, bucket):
+    version = pw.prepare(folder / "raw", f"{bucket}/out").version
+    said = {
+        name: json.loads(run_command(name, f"{bucket}/out", "--json").stdout) for name in ("info", "verify", "prune")
+    }
+    assert {report["path"] for report in said.values()} == {f"{bucket}/out"}
+    assert (said["info"]["version"], said["verify"]["faults"], said["prune"]["parts"]) == (version, [], 0)
+
+
+@pytest.mark.parametrize(
+    "arguments", ["prepare URL out --prefect", "prepare raw out --masks URL --prefect", "serve a.toml", "info URL"]
+)
+def test_a_url_with_credentials_is_refused_and_not_repeated(tmp_path, arguments):
+    url = f"nosuch://me:{SECRET_KEY}@bucket/raw"
+    (tmp_path / "a.toml").write_text(f'source = "{url}"\noutput = "out"')
+    run = run_python("-X", "importtime", "-m", "patchwell_flows", *arguments.replace("URL", url).split(), cwd=tmp_path)
+    assert (run.returncode, "holds a password" in run.stderr, SECRET_KEY in run.stdout + run.stderr) == (2, True, False)
+    assert "prefect" not in {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
 
 
 def test_an_unknown_flag_gets_a_suggestion():

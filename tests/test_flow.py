@@ -1,25 +1,38 @@
 """The flow, against a real Prefect server on loopback."""
 
+import base64
+import io
 import json
+import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
 import numpy as np
 import pytest
+from markdown_it import MarkdownIt
+from PIL import Image
+from prefect import flow
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import ArtifactFilter, LogFilter
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.settings import get_current_settings
 from prefect.testing.utilities import prefect_test_harness
 
 import patchwell as pw
-from making import run_command
+from making import run_command, shard_files
+from patchwell.build import imaging
+from patchwell.errors import BusyError, UnsettledError
+from patchwell.store.root import sole_writer
 from patchwell.tools.simulate import simulate_tomograms
-from patchwell_flows import prepare_dataset
+from patchwell_flows import prepare_dataset, verify_dataset
+from patchwell_flows.artifacts import Artifacts
+from serving import SECRET_KEY, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +46,26 @@ def raw(tmp_path):
     return simulate_tomograms(tmp_path / "raw", 2, (32, 64, 64)).parent
 
 
-def latest_run():
+def latest_run(name="prepare-dataset"):
     with get_client(sync_client=True) as client:
         run = client.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=1)[0]
-        assert client.read_flow(run.flow_id).name == "prepare-dataset"
+        assert client.read_flow(run.flow_id).name == name
         return run
+
+
+def artifacts(run):
+    with get_client(sync_client=True) as client:
+        found = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]}))
+    return {artifact.key.rpartition("-")[2]: artifact for artifact in found if artifact.key}
+
+
+def log_with(words, run):
+    def log():
+        with get_client(sync_client=True) as client:
+            text = "\n".join(line.message for line in client.read_logs(LogFilter(flow_run_id={"any_": [run.id]})))
+        return words in text and text
+
+    return wait_for(log)
 
 
 def completed_tasks(run, expected):
@@ -72,6 +100,114 @@ def test_bad_data_fails_the_run_with_its_cause(api, raw, tmp_path):
     state = latest_run().state
     assert state.is_failed()
     assert "empty.mrc: the file is empty" in state.message
+
+
+def test_a_run_shows_artifacts_in_which_names_stay_plain_text(api, raw, tmp_path):
+    name = "``` ![a](b) <i>|\n# x"
+    (raw / f"{name}.mrc").touch()
+    report = prepare_dataset(raw, tmp_path / "out", pw.Options(on_error="skip"))
+    run = latest_run()
+    assert (run.state.name, run.state.is_completed(), report["converted"]) == ("FilesSkipped", True, 2)
+    assert run.state.message == f"Published version {report['version']}; 1 input skipped"
+    assert run.parameters["options"] == {"on_error": "skip"}
+    assert "1 bad input skipped" in log_with("Published", run)
+
+    shown = artifacts(run)
+    assert shown["progress"].data == 100
+    assert Image.open(io.BytesIO(base64.b64decode(shown["preview"].data.partition(",")[2]))).size == (776, 256)
+    (summary,) = MarkdownIt().parse(shown["summary"].data)
+    assert (summary.type, "2 volumes of 32×64×64" in summary.content, name in summary.content) == ("fence", True, True)
+    (row,) = json.loads(shown["skipped"].data)
+    for cell in row.values():
+        (span,) = MarkdownIt().parseInline(cell)[0].children
+        assert (span.type, name.replace("\n", r"\n") in span.content) == ("code_inline", True)
+
+    assert not prepare_dataset(raw, tmp_path / "out")["published"]
+    assert set(artifacts(latest_run())) == {"progress", "summary", "skipped"}
+
+
+def test_artifacts_stay_small(api, tmp_path):
+    @flow(name="many")
+    def many():
+        lines = [f"{number} {'x' * 1000 * (number < 200)}" for number in range(300_000)]
+        Artifacts(tmp_path).text("summary", lines)
+        Artifacts(tmp_path).table("skipped", ["file"], [[line] for line in lines])
+
+    many()
+    shown = artifacts(latest_run("many"))
+    assert shown["skipped"].description == "The first 100 of 300,000"
+    assert max(len(shown[name].data) for name in ("summary", "skipped")) < 50_000
+
+
+def test_warnings_reach_the_log_and_a_lost_artifact_fails_nothing(api, raw, tmp_path, monkeypatch):
+    def survey_shard(*arguments, survey=imaging.survey_shard):
+        logging.getLogger("patchwell").warning("%d%% from %s", 100, threading.current_thread().name)
+        return survey(*arguments)
+
+    def refuse(*_, **__):
+        raise ConnectionResetError
+
+    monkeypatch.setattr(imaging, "survey_shard", survey_shard)
+    monkeypatch.setattr("prefect.client.orchestration.SyncPrefectClient.create_artifact", refuse)
+    assert prepare_dataset(raw, tmp_path / "out")["published"]
+    assert (latest_run().state.name, artifacts(latest_run())) == ("Completed", {})
+    assert "100% from patchwell-task" in log_with("The preview artifact is left out", latest_run())
+
+
+def test_a_name_that_is_not_utf8_still_ends_the_run_properly(api, raw, tmp_path):
+    (raw / os.fsdecode(b"caf\xe9.mrc")).touch()
+    with pytest.raises(pw.SourceError):
+        prepare_dataset(raw, tmp_path / "out")
+    assert latest_run().state.is_failed()
+    prepare_dataset(raw, tmp_path / "out", {"on_error": "skip"})
+    assert (latest_run().state.name, len(artifacts(latest_run()))) == ("FilesSkipped", 4)
+
+
+def on_a_schedule(monkeypatch, source, output):
+    """The final state's name. Real schedules are tested with `serve`, where each run costs seconds."""
+    with monkeypatch.context() as patch:
+        for module in ("prepare", "parameters"):
+            patch.setattr(f"patchwell_flows.{module}.is_scheduled", lambda: True)
+        prepare_dataset(source, output)
+    assert latest_run().state.is_completed()
+    return latest_run().state.name
+
+
+def test_a_schedule_waits_where_a_manual_run_fails(api, raw, tmp_path, monkeypatch):
+    output = tmp_path / "out"
+    assert (on_a_schedule(monkeypatch, raw, output), output.exists()) == ("FilesWaiting", False)
+    with pytest.raises(UnsettledError):
+        prepare_dataset(raw, output, {"settle": "5min"})
+
+    os.utime(raw / "simulated_1.mrc", (1e9, 1e9))
+    assert (on_a_schedule(monkeypatch, raw, output), pw.open(output).ids) == ("FilesWaiting", ["simulated_1"])
+    assert latest_run().state.message.endswith("1 input waiting to settle")
+
+    with sole_writer(output, pw.open(output).version):
+        assert on_a_schedule(monkeypatch, raw, output) == "DatasetBusy"
+        with pytest.raises(BusyError):
+            prepare_dataset(raw, output)
+    assert latest_run().state.is_failed()
+
+
+@pytest.mark.parametrize("where", ["source", "options"])
+def test_credentials_never_reach_the_server(api, raw, tmp_path, where):
+    url = f"s3://me:{SECRET_KEY}@bucket/raw"
+    given = {"source": raw, "output": tmp_path / "out", where: url if where == "source" else {"masks": url}}
+    with pytest.raises(pw.OptionError, match="holds a password"):
+        prepare_dataset(**given)
+    assert SECRET_KEY not in latest_run().model_dump_json() + log_with("holds a password", latest_run())
+
+
+def test_the_verify_flow_fails_on_damage(api, raw, tmp_path):
+    dataset = pw.prepare(raw, tmp_path / "out")
+    assert verify_dataset(tmp_path / "out")["faults"] == []
+    shard_files(dataset[1])[0].unlink()
+    with pytest.raises(pw.DatasetError, match="Damaged items: simulated_2"):
+        verify_dataset(tmp_path / "out")
+    run = latest_run("verify-dataset")
+    assert run.state.is_failed()
+    assert json.loads(artifacts(run)["damaged"].data) == [{"item": "` simulated_2 `"}]
 
 
 @pytest.mark.parametrize("configured_by", ["environment", "profile"])

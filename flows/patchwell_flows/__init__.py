@@ -1,13 +1,15 @@
 """Patchwell's Prefect flows, and the `patchwell` command."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from patchwell_flows.server import keep_prefect_local
 
 if TYPE_CHECKING:
     from patchwell_flows.prepare import prepare_dataset
+    from patchwell_flows.verify import verify_dataset
 
-__all__ = ["prepare_dataset"]
+__all__ = ["prepare_dataset", "verify_dataset"]
 
 keep_prefect_local()
 
@@ -16,6 +18,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'patchwell_flows' has no attribute {name!r}")
-        from patchwell_flows.prepare import prepare_dataset
-
-        return prepare_dataset
+        return getattr(import_module(f"patchwell_flows.{name.removesuffix('_dataset')}"), name)

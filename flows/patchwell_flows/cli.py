@@ -12,10 +12,20 @@ import typer
 
 from patchwell.errors import OptionError, PatchwellError
 from patchwell.options import Options
-from patchwell.paths import absolute_path
+from patchwell.paths import absolute_path, located
 from patchwell.recipes import Recipe, read_recipe
-from patchwell_flows.display import ITEMS_LISTED, closing_summary, description, forecast, printable
+from patchwell_flows.credentials import refuse_any_credentials
+from patchwell_flows.display import (
+    ITEMS_LISTED,
+    closing_summary,
+    description,
+    forecast,
+    printable,
+    pruned_text,
+    verdict_text,
+)
 from patchwell_flows.flags import options_from, with_option_flags
+from patchwell_flows.server import configured_api
 
 app = typer.Typer(
     help="Turn tomograms and images into a zarr dataset that any trainer can stream.",
@@ -26,12 +36,13 @@ app = typer.Typer(
 )
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Dataset = Annotated[str, typer.Argument(metavar="DATASET", help="A prepared dataset: a folder or a URL.")]
 
 
 @app.command()
 @with_option_flags
 def prepare(
-    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help="A file, a folder or a quoted glob.")] = None,
+    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help="A file, folder, glob or URL.")] = None,
     output: Annotated[str | None, typer.Argument(metavar="[OUTPUT]", help="The dataset to make or update.")] = None,
     config: Annotated[
         Path | None, typer.Option(metavar="RECIPE", help="A TOML or YAML file of options. Flags beat it.")
@@ -46,6 +57,7 @@ def prepare(
     **flags: Any,
 ) -> None:
     """Convert SOURCE into the dataset OUTPUT. A rerun converts only what has changed."""
+    refuse_any_credentials(source, output)
     recipe = read_recipe(config) if config else Recipe(Options())
     options = options_from(flags, recipe.options)
     if source is not None and output is None:
@@ -64,15 +76,56 @@ def prepare(
 
 
 @app.command()
-def info(
-    dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="A prepared dataset.")], as_json: AsJson = False
-) -> None:
+def info(dataset: Dataset, as_json: AsJson = False) -> None:
     """Describe a dataset and its items."""
     from patchwell.store.versions import Version
     from patchwell.tools.summary import summarise
 
-    summary = asdict(summarise(Version(absolute_path(dataset).resolve()), None if as_json else ITEMS_LISTED))
+    summary = asdict(summarise(Version(located(dataset).resolve()), None if as_json else ITEMS_LISTED))
     typer.echo(json.dumps(summary, indent=2) if as_json else description(summary))
+
+
+@app.command()
+def verify(dataset: Dataset, as_json: AsJson = False) -> None:
+    """Check every stored part against its checksum. Exits with 1 if anything is damaged."""
+    from patchwell_flows.running import run_verify
+
+    verdict = run_verify(dataset)
+    typer.echo(json.dumps(verdict, indent=2) if as_json else verdict_text(verdict))
+    raise typer.Exit(1 if verdict["faults"] else 0)
+
+
+@app.command()
+def prune(
+    dataset: Dataset,
+    keep: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="How long a replaced version stays, such as 7d. Default: the dataset's."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove the replaced versions that `keep` no longer covers, and the parts that only they use."""
+    from patchwell.tools import prune as pruning
+
+    pruned = asdict(pruning.prune(dataset, keep))
+    typer.echo(json.dumps(pruned, indent=2) if as_json else pruned_text(pruned))
+
+
+@app.command()
+def serve(
+    recipes: Annotated[
+        list[Path] | None, typer.Argument(metavar="[RECIPE]...", help="Recipes with a source, output and schedule.")
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="The local server's port. Default: 4200, or any if it is taken."),
+    ] = None,
+) -> None:
+    """Offer the flows as Prefect deployments and run the recipes on their schedules, until Ctrl-C."""
+    read = {absolute_path(file): read_recipe(file) for file in recipes or []}
+    from patchwell_flows import serving
+
+    serving.serve(read, configured_api(), port, typer.echo)
 
 
 @app.command()

@@ -16,19 +16,20 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
-def closing_summary(report: Mapping[str, Any], output: str) -> str:
+def run_summary(report: Mapping[str, Any], output: str) -> list[str]:
     items, converted = report["item_count"], report["converted"]
     reused = f" ({converted:,} converted, {items - converted:,} reused)" if converted < items else ""
     title = f"Prepared {output}{reused}" if report["published"] else f"{output} is up to date"
+    return [title, *_facts(report), *(f"Note: {note}" for note in report["notes"]), *_skipped(report)]
+
+
+def closing_summary(report: Mapping[str, Any], output: str) -> str:
     patch = report["patch"]
     size = patch[0] if len(set(patch)) == 1 else tuple(patch)
     sampler = ', sampler="balanced"' if any([*report["points"].values(), *report["mask_voxels"].values()]) else ""
     literal = f'"{output}"' if re.fullmatch(r"[\w ./~-]+", output) else repr(output)
     lines = [
-        title,
-        *_facts(report),
-        *(f"Note: {note}" for note in report["notes"]),
-        *_skipped(report),
+        *run_summary(report, output),
         "",
         "Stream it:",
         "",
@@ -73,7 +74,7 @@ def forecast(found: Mapping[str, Any]) -> str:
     columns = ["id", "file", "shape", "spacing", "mask", "paired", "points", "label"]
     lines = [
         f"Dry run of {found['source']}: nothing was written",
-        *_aligned([fact for fact in facts.items() if fact[1]]),
+        *aligned([fact for fact in facts.items() if fact[1]]),
         "",
         *_table(found["items"][:_ITEMS_FORECAST], columns, count),
         *([""] if found["notes"] or found["faults"] or found["refusal"] else []),
@@ -84,13 +85,33 @@ def forecast(found: Mapping[str, Any]) -> str:
     return printable("\n".join(lines))
 
 
+def verdict_text(verdict: Mapping[str, Any]) -> str:
+    faults, items = verdict["faults"], verdict["damaged_items"]
+    checked = f"{counted(verdict['parts'], 'part')}, {format_bytes(verdict['bytes'])}, version {verdict['version']}"
+    lines = [
+        f"{verdict['path']} is {'damaged' if faults else 'sound'} ({checked})",
+        *([f"Damaged items: {some(items, ITEMS_LISTED)}"] if items else []),
+        *(f"Fault: {fault}" for fault in faults[:ITEMS_LISTED]),
+        *([f"and {len(faults) - ITEMS_LISTED:,} more; --json lists them"] if len(faults) > ITEMS_LISTED else []),
+        *(f"Note: {note}" for note in verdict["notes"]),
+    ]
+    return printable("\n".join(lines))
+
+
+def pruned_text(pruned: Mapping[str, Any]) -> str:
+    removed = f"{counted(pruned['versions'], 'version')} and {counted(pruned['parts'], 'part')}"
+    result = f"removed {removed}, which freed {format_bytes(pruned['freed_bytes'])}"
+    title = f"{pruned['path']}: {result if pruned['versions'] or pruned['parts'] else 'nothing to remove'}"
+    return printable("\n".join([title, *(f"Note: {note}" for note in pruned["notes"])]))
+
+
 def _table(items: Sequence[Mapping[str, Any]], columns: Sequence[str], count: int) -> list[str]:
     def cell(value: Any) -> str:
         return "-" if value is None else dimensions(value) if isinstance(value, tuple | list) else str(value)
 
     used = [name for name in columns if any(item[name] is not None for item in items)]
     more = [f"  and {count - len(items):,} more; --json lists them"] if count > len(items) else []
-    return _aligned([used, *([cell(item[name]) for name in used] for item in items)]) + more
+    return aligned([used, *([cell(item[name]) for name in used] for item in items)]) + more
 
 
 def _items(summary: Mapping[str, Any]) -> str:
@@ -121,7 +142,7 @@ def _facts(summary: Mapping[str, Any], extra: Sequence[tuple[str, str]] = ()) ->
         "folds": f"{' + '.join(f'{n:,}' for n in summary['folds'].values())} in {counted(summary['groups'], 'group')}",
         "patch index": f"{summary['patches']:,} of {patch}, stride {stride}",
     }
-    return _aligned([*(fact for fact in facts.items() if fact[1]), *extra])
+    return aligned([*(fact for fact in facts.items() if fact[1]), *extra])
 
 
 def _skipped(summary: Mapping[str, Any]) -> list[str]:
@@ -134,6 +155,6 @@ def _spacing(item: Mapping[str, Any]) -> str:
     return spacing_text(item["spacing"] and Spacing(item["spacing"], item["spacing_unit"]))
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]

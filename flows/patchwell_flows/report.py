@@ -12,4 +12,4 @@ MOST_ITEMS = 1000
 
 def report_of(outcome: Outcome) -> dict[str, Any]:
     run = {"converted": outcome.converted, "published": outcome.published, "notes": list(outcome.notes)}
-    return asdict(summarise(outcome.version, MOST_ITEMS)) | run
+    return asdict(summarise(outcome.version, MOST_ITEMS)) | run | {"waiting": list(outcome.waiting[:MOST_ITEMS])}

@@ -11,11 +11,11 @@ from rich.console import Console
 from patchwell.build.plan import plan
 from patchwell.build.run import Stages
 from patchwell.build.workers import Progress
-from patchwell.errors import PatchwellError
 from patchwell.options import Options
 from patchwell.tools.preview import preview
+from patchwell.tools.verify import verify
 from patchwell_flows.report import MOST_ITEMS, report_of
-from patchwell_flows.server import configure_for_command, configured_api, start_temporary_server
+from patchwell_flows.server import check_reachable, configure_for_command, configured_api, start_temporary_server
 
 
 def run_prepare(source: str, output: str, options: Options, as_flow: bool) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def run_prepare(source: str, output: str, options: Options, as_flow: bool) -> di
         from patchwell_flows.prepare import prepare_dataset, progress_listener
 
         if api:
-            _check_reachable()
+            check_reachable()
         else:
             start_temporary_server()
         progress_listener.set(progress)
@@ -41,16 +41,9 @@ def run_preview(source: str, output: str, options: Options) -> dict[str, Any]:
         return asdict(preview(plan(source, output, options), MOST_ITEMS))
 
 
-def _check_reachable() -> None:
-    from prefect.client.orchestration import get_client
-
-    with get_client(sync_client=True) as client:
-        if client.api_healthcheck() is not None:
-            address = client.api_url.copy_with(username=None, password=None)
-            raise PatchwellError(
-                f"the configured Prefect API, {address}, doesn't answer; "
-                "start it, or set PREFECT_API_URL to nothing to run without it"
-            )
+def run_verify(dataset: str) -> dict[str, Any]:
+    with _progress_bar("Reading tables") as progress:
+        return asdict(verify(dataset, progress))
 
 
 @contextmanager

@@ -2,12 +2,15 @@
 
 import atexit
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from patchwell.errors import PatchwellError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def keep_prefect_local() -> None:
@@ -18,12 +21,15 @@ def keep_prefect_local() -> None:
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
 
 
+def prefect_home() -> Path:
+    return Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
+
+
 def configured_api() -> str | None:
     """The Prefect API that the environment, a profile or a settings file names."""
     if "PREFECT_API_URL" in os.environ:
         return os.environ["PREFECT_API_URL"] or None
-    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
-    profiles = Path(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml"))
+    profiles = Path(os.environ.get("PREFECT_PROFILES_PATH", prefect_home() / "profiles.toml"))
     if not (
         Path("prefect.toml").is_file()
         or _mentions(Path("pyproject.toml"), b"tool.prefect")
@@ -40,6 +46,21 @@ def _mentions(file: Path, word: bytes) -> bool:
         return word in file.read_bytes().lower()
     except OSError:
         return False
+
+
+def check_reachable() -> None:
+    from prefect.client.orchestration import get_client
+
+    with get_client(sync_client=True) as client:
+        if client.api_healthcheck() is not None:
+            raise PatchwellError(
+                f"the configured Prefect API, {without_password(str(client.api_url))}, doesn't answer; "
+                "start it, or set PREFECT_API_URL to nothing to run without it"
+            )
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(?<=://)[^/]*@", "", url)
 
 
 def configure_for_command(force_flow: bool) -> None:
