@@ -11,7 +11,7 @@ from patchwell.build.blocks import Blocks
 from patchwell.build.cluster import start_workers
 from patchwell.build.compact import compact
 from patchwell.build.failures import Failure, Failures
-from patchwell.build.faults import blaming, distinct_messages, one_error
+from patchwell.build.faults import bad_ones, blaming, distinct_messages, nothing_usable, one_error
 from patchwell.build.imaging import USUAL_PASSES, ImageConversion
 from patchwell.build.index_grid import index_grid
 from patchwell.build.items import Flags, compression_of
@@ -22,7 +22,7 @@ from patchwell.build.masking import write_mask
 from patchwell.build.packing import PackJob
 from patchwell.build.plan import Plan
 from patchwell.build.workers import Progress, Workers
-from patchwell.errors import SourceError, UnsettledError
+from patchwell.errors import SourceError
 from patchwell.grid import Grid
 from patchwell.labels.mask_values import NO_CLASSES, MaskClasses
 from patchwell.paths import Location
@@ -34,8 +34,6 @@ from patchwell.store.places import Places, read_part
 from patchwell.store.ragged import Integers
 from patchwell.units import parse_seconds
 from patchwell.wording import counted
-
-_MOST_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +51,7 @@ class Converted:
 
 def convert(plan: Plan, progress: Progress | None = None) -> Converted:
     """The caller holds the dataset's lock. If there are faults, the good parts stay for the next run to adopt."""
-    bad = [fault for fault in plan.faults if not fault.waits]
+    bad = bad_ones(plan.faults)
     if bad and any(flags.any() for flags in plan.pending.values()):
         first, count = bad[0].message, len(distinct_messages(bad))
         logging.getLogger("patchwell").warning("Converting the rest after %s: %s", counted(count, "bad input"), first)
@@ -84,7 +82,10 @@ class _Conversion:
 
         faults = [*plan.faults, *(failure.as_fault(plan.items.ids[at]) for at, failure in sorted(failed.items()))]
         fresh = plan.usable & ~self._flags(failed)
-        _check(faults, bool(fresh.any()), plan.options.on_error)
+        if not fresh.any():
+            raise nothing_usable(faults, plan.options.on_error)
+        if bad_ones(faults) and plan.options.on_error == "fail":
+            raise one_error(faults, can_skip=True)
         classes, places = self.masks.classes if self.masks else NO_CLASSES, self._places(fresh, np.arange(len(fresh)))
         items = np.flatnonzero(fresh | still_suitable(plan.items, fresh, places, plan.previous, classes.ids))
         for planned in places.values():
@@ -151,16 +152,6 @@ class _Conversion:
 def _shared(stored: Image, root: Location, item: str, key: int) -> Written:
     """A task, since without links it copies. Each attempt has a part of its own."""
     return stored.shared_with(new_part(root, item, key))
-
-
-def _check(faults: Sequence[Fault], any_usable: bool, on_error: str) -> None:
-    bad = [fault for fault in faults if not fault.waits]
-    if bad and (on_error == "fail" or not any_usable):
-        error = one_error(bad, can_skip=any_usable)
-        error.passing = any(fault.passing for fault in bad)
-        raise error
-    if not any_usable:
-        raise UnsettledError("\n  ".join(distinct_messages(faults)[:_MOST_SHOWN]))
 
 
 def _changed_files(plan: Plan, jobs: Sequence[Job]) -> Iterator[tuple[int, Failure]]:
