@@ -20,6 +20,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.runtime
 	$(BIN)/python benchmarks/tomograms.py
 	$(BIN)/python benchmarks/stacks.py
+	$(BIN)/python benchmarks/updates.py
 
 # Resolves afresh, so run it with the oldest Python supported: its pins then suit the newer ones too.
 # Local version labels are cut, since they name a build that an index may not have.
