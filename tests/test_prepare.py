@@ -279,11 +279,13 @@ def test_one_writer_at_a_time(raw, out):
 
     def overtaken_plan(*arguments):
         planned = plan(*arguments)
-        pw.prepare(raw, out)
+        pw.prepare(raw, planned.output)
         return planned
 
-    with pytest.raises(pw.DatasetError, match="another run published"):
-        Stages(plan=overtaken_plan).run(raw, out, pw.Options())
+    # A dataset is locked before planning, and a new one only after it.
+    for output, cause in [(out, "another run is writing"), (out.with_name("new"), "another run published")]:
+        with pytest.raises(pw.DatasetError, match=cause):
+            Stages(plan=overtaken_plan).run(raw, output, pw.Options())
 
 
 def test_one_volume_is_converted_by_several_threads(tmp_path, out, rng, small_shards, monkeypatch):

@@ -69,19 +69,19 @@ def read_file(path: Location) -> bytes:
 def size_of(path: Location) -> int | None:
     """None if there is no such file."""
     with reading(path), suppress(FileNotFoundError, NotADirectoryError):
-        return int(objects.status(path)["size"]) if isinstance(path, Url) else path.stat().st_size
+        return (objects.status(path) if isinstance(path, Url) else path.stat()).st_size
     return None
 
 
 def modified(path: Location) -> float:
     with reading(path):
-        return objects.modified(path) if isinstance(path, Url) else path.stat().st_mtime
+        return (objects.status(path) if isinstance(path, Url) else path.stat()).st_mtime
 
 
 def children(folder: Location) -> list[str]:
     """Empty if there is no such folder."""
-    with reading(folder), suppress(FileNotFoundError):
-        return objects.children(folder) if isinstance(folder, Url) else sorted(one.name for one in folder.iterdir())
+    with reading(folder), suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(objects.listing(folder, deep=False) if isinstance(folder, Url) else os.listdir(folder))  # noqa: PTH208
     return []
 
 
@@ -89,7 +89,7 @@ def sizes_below(folder: Location) -> dict[str, int]:
     """Of every file, by its path below the folder."""
     with reading(folder):
         if isinstance(folder, Url):
-            return objects.sizes_below(folder)
+            return {path: status.st_size for path, status in objects.listing(folder, deep=True).items()}
         paths = (Path(above, name) for above, _, names in os.walk(folder) for name in names)
         return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
 

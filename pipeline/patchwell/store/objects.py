@@ -1,31 +1,17 @@
 """The store's dealings with fsspec file systems. None goes by a cached listing, since other machines write too."""
 
-import errno
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from patchwell.errors import PatchwellError, is_passing
-from patchwell.urls import Url
+from patchwell.urls import Url, client
+from patchwell.urls.client import Status, translating
 
 _REQUESTS_AT_ONCE = 32
 
 
-@contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """Each backend's client raises types of its own."""
-    try:
-        yield
-    except (OSError, MemoryError, PatchwellError):
-        raise
-    except Exception as error:
-        raise OSError(errno.EIO if is_passing(error) else errno.EINVAL, str(error) or type(error).__name__) from error
-
-
-@_as_os_errors()
 def read(url: Url) -> bytes:
-    # With a start, s3fs doesn't first ask for the size. No stored file is empty.
-    return bytes(url.fs.cat_file(url.key, start=0))
+    return client.read_all(url.fs, url.key)
 
 
 def read_ranges(ranges: Sequence[tuple[Url, int, int]]) -> list[bytes | OSError]:
@@ -38,38 +24,21 @@ def read_ranges(ranges: Sequence[tuple[Url, int, int]]) -> list[bytes | OSError]
 
 def _os_error(error: Exception) -> OSError:
     try:
-        with _as_os_errors():
+        with translating():
             raise error
-    except OSError as converted:
-        return converted
+    except OSError as translated:
+        return translated
 
 
-@_as_os_errors()
-def status(url: Url) -> dict[str, Any]:
-    url.fs.invalidate_cache(url.key)
-    return dict(url.fs.info(url.key))
+def status(url: Url) -> Status:
+    return client.status_of(url.fs, url.key)
 
 
-@_as_os_errors()
-def modified(url: Url) -> float:
-    return float(url.fs.modified(url.key).timestamp())
-
-
-@_as_os_errors()
-def children(url: Url) -> list[str]:
-    url.fs.invalidate_cache(url.key)
-    try:
-        paths = [path.rstrip("/") for path in url.fs.ls(url.key, detail=False)]
-    except FileNotFoundError:
-        return []
-    return sorted(path.rpartition("/")[2] for path in paths if path != url.key)
-
-
-@_as_os_errors()
-def sizes_below(url: Url) -> dict[str, int]:
-    url.fs.invalidate_cache(url.key)
-    found, top = url.fs.find(url.key, detail=True), f"{url.key}/"
-    return {path.removeprefix(top): int(one["size"]) for path, one in found.items() if path.startswith(top)}
+def listing(url: Url, *, deep: bool) -> dict[str, Status]:
+    """Empty if nothing is there."""
+    with suppress(FileNotFoundError):
+        return client.listing(url.fs, url.key, deep=deep)
+    return {}
 
 
 def _make_folders(url: Url) -> None:
@@ -77,10 +46,11 @@ def _make_folders(url: Url) -> None:
         url.fs.makedirs(url.parent.key, exist_ok=True)
 
 
-@_as_os_errors()
 def write(url: Url, data: bytes, **conditions: str) -> None:
-    _make_folders(url)
-    url.fs.pipe_file(url.key, data, **conditions)
+    fs = url.fs  # Outside, since a missing package is no fault of a request.
+    with translating():
+        _make_folders(url)
+        fs.pipe_file(url.key, data, **conditions)
 
 
 def swap(url: Url, expected: bytes | None, data: bytes) -> bool:
@@ -92,10 +62,10 @@ def swap(url: Url, expected: bytes | None, data: bytes) -> bool:
         if expected is None:
             write(url, data, mode="create")
             return True
-        tag = status(url).get("ETag")
+        tag = status(url).etag
         if read(url) != expected:
             return False
-        write(url, data, **({"IfMatch": tag} if tag and "s3" in url.fs.protocol else {}))
+        write(url, data, **({"IfMatch": f'"{tag}"'} if tag and "s3" in url.fs.protocol else {}))
     except OSError:
         # Backends report a failed condition in many ways, and a write that was sent twice fails against itself.
         with suppress(FileNotFoundError):
@@ -105,13 +75,13 @@ def swap(url: Url, expected: bytes | None, data: bytes) -> bool:
     return True
 
 
-@_as_os_errors()
+@translating()
 def copy(old: Url, new: Url) -> None:
     _make_folders(new)
     new.fs.cp_file(old.key, new.key)
 
 
-@_as_os_errors()
+@translating()
 def remove(url: Url) -> None:
     url.fs.invalidate_cache(url.key)
     with suppress(FileNotFoundError):
@@ -121,16 +91,16 @@ def remove(url: Url) -> None:
 class Upload:
     """An object that appears whole once it is finished, or not at all."""
 
-    @_as_os_errors()
+    @translating()
     def __init__(self, url: Url) -> None:
         _make_folders(url)
         self._file: Any = url.open("wb")
 
-    @_as_os_errors()
+    @translating()
     def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
 
-    @_as_os_errors()
+    @translating()
     def finish(self) -> None:
         self._file.close()
 

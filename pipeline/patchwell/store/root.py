@@ -78,12 +78,12 @@ def sole_writer(root: Location, expected_version: str | None) -> Iterator[None]:
             _replace_root(root, None, None)
         for group in (PARTS, VERSIONS) if expected_version is None else ():
             write_group(root / group)
-        _remove_unfinished(root)
+        _remove_unfinished(root, expected_version)
         try:
             yield
         finally:
             with suppress(DatasetError):
-                _remove_unfinished(root)
+                _remove_unfinished(root, expected_version)
 
 
 def version_names(root: Location) -> list[str]:
@@ -91,9 +91,9 @@ def version_names(root: Location) -> list[str]:
     return list(filter(VERSION_NAME.fullmatch, files.children(root / VERSIONS)))
 
 
-def _remove_unfinished(root: Location) -> None:
+def _remove_unfinished(root: Location, replaced: str | None) -> None:
     """A record is written last, so a folder without one is what a failed run left."""
-    finished = {current_version(root), *files.children_holding(root / VERSIONS, METADATA)}
+    finished = {replaced, current_version(root), *files.children_holding(root / VERSIONS, METADATA)}
     left = [root / VERSIONS / name for name in version_names(root) if name not in finished] + unfinished_parts(root)
     if left:
         confirm_lock(root)

@@ -155,9 +155,9 @@ class RemoteShard(Shard):
 
     def _present_length(self) -> int:
         status = objects.status(self.url)
-        tag = status.get("ETag") or status.get("etag") or status.get("mtime")
+        tag = status.etag or status.st_mtime
         self.identity = self.identity or f"{self.url} {self.length} {tag}".encode(errors="surrogatepass")
-        return int(status["size"])
+        return status.st_size
 
     def bytes_at(self, start: int, stop: int) -> bytes:
         return self.checked(objects.read_ranges([(self.url, start, stop)])[0], stop - start)
