@@ -221,8 +221,9 @@ def test_a_layout_that_loses_its_picks_keeps_them_until_told(tmp_path, rng):
     write_text(top / "overlay/ExperimentRuns/TS_1/Picks/ribosome.json", json.dumps(picks))
     pw.prepare(top, out)
     shutil.rmtree(top / "overlay")
-    with pytest.raises(pw.SourceError, match="points=none"):
-        pw.prepare(top, out, remove_missing=True)
+    for options in ({"remove_missing": True}, {"subset": "train"}):
+        with pytest.raises(pw.SourceError, match="points=none"):
+            pw.prepare(top, out, **options)
     assert len(pw.open(out)[0].points) == 1
     assert pw.prepare(top, out, points=None)[0].points is None
 

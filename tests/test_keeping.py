@@ -14,7 +14,7 @@ import pytest
 import patchwell as pw
 from making import noise, shard_files, snapshot, write_mrc, write_npy
 from patchwell.errors import BusyError
-from patchwell.store import pruning, publishing, shards
+from patchwell.store import files, pruning, publishing, shards
 from patchwell.store.root import sole_writer
 from patchwell.tools.prune import prune
 from patchwell.tools.verify import verify
@@ -195,6 +195,39 @@ def test_no_part_goes_while_a_kept_version_cannot_say_what_it_needs(raw, out, rn
     pw.prepare(raw, out, remove_missing=True)
     assert "can't be read" in prune(out).notes[0]
     assert parts < names_in(out / "parts")
+
+
+def test_a_published_part_whose_record_is_lost_keeps_its_voxels(raw, out):
+    item = pw.prepare(raw, out)["a"]
+    values, record = item.read(), Path(item.zarr_path, "record/zarr.json")
+    record.rename(backup := out.with_name("backup"))
+    (raw / "a.mrc").unlink()
+    prune(out, "0")
+    with pytest.raises(pw.DatasetError, match=r"its source a\.mrc is gone"):
+        pw.prepare(raw, out)
+    backup.rename(record)
+    np.testing.assert_array_equal(pw.open(out)["a"].read(), values)
+
+
+def test_what_a_listing_left_out_is_not_taken_for_unfinished(raw, out, monkeypatch):
+    first, second = pw.prepare(raw, out), pw.prepare(raw, out, dtype="keep")
+    monkeypatch.setattr(files, "children_holding", lambda *_: set())
+    prune(out)
+    for version in (first.version, second.version):
+        assert pw.open(out, version)["a"].read().any()
+
+
+def test_a_passing_fault_is_not_taken_for_damaged_tables(raw, out, monkeypatch):
+    first, read_file, faults = pw.prepare(raw, out, folds=2), files.read_file, [OSError(errno.EIO, "Input/output")]
+
+    def faulty(path):
+        if faults and path.parent.name == first.version:
+            raise faults.pop()
+        return read_file(path)
+
+    monkeypatch.setattr(files, "read_file", faulty)
+    monkeypatch.setattr("patchwell.build.run._RETRY_SECONDS", (0,))
+    assert (pw.prepare(raw, out, remove_missing=True).version, faults) == (first.version, [])
 
 
 def test_a_second_writer_is_told_and_a_reader_is_not_held_up(raw, out):

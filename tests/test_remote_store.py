@@ -133,6 +133,7 @@ def test_the_cache_keeps_to_its_size_and_never_gives_wrong_bytes(tmp_path):
     BlockCache(tmp_path, 9_000_000).put({1: block(1)})
     with ThreadPoolExecutor(4) as pool:
         assert min(pool.map(use, range(4))) > 200
+    assert any(BlockCache(tmp_path, None).get(key, BLOCK_BYTES) for key in range(1, 100))
     (file,) = tmp_path.iterdir()
     assert 1_500_000 < file.stat().st_size <= 2_000_000
     damaged = bytearray(file.read_bytes())
@@ -179,6 +180,8 @@ def test_what_is_no_dataset_is_named_and_left_alone(tmp_path, bucket, s3, rng):
     with pytest.raises(pw.OptionError, match="password or token") as refusal:
         pw.open(bucket.replace("//", f"//dummy:{SECRET_KEY}@"))
     assert SECRET_KEY not in str(refusal.value)
+    with pytest.raises(pw.OptionError, match="for a glob"):
+        pw.prepare(tmp_path / "a.mrc", f"{bucket}/run[1].zarr")
     assert len(s3.find(bucket)) == 1
 
 

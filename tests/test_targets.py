@@ -371,3 +371,13 @@ def test_class_ids_never_wrap_around(tmp_path, rng):
     np.testing.assert_array_equal(dataset.images()[0]["target"], mask)
     with pytest.raises(pw.OptionError, match="uint8"):
         dataset.images(target_dtype="uint8")
+
+
+def test_both_sides_of_a_fold_get_as_many_rows_of_points(tmp_path, rng):
+    rows = [f"{item},{name},{y},{x}" for item, name in ("as", "bl") for y, x in rng.integers(64, size=(80, 2))]
+    (tmp_path / "picks.csv").write_text("\n".join(["item,class,y,x", *rows]))
+    for item in "ab":
+        write_npy(tmp_path / "raw" / f"{item}.npy", noise(rng, (64, 64)))
+    dataset = pw.prepare(tmp_path / "raw", tmp_path / "out", points=tmp_path / "picks.csv", spacing="1A")
+    sides = [dataset.select([item]).patches(8, target="points", radius="s=1A,l=9A") for item in "ab"]
+    assert sides[0][0]["target"].shape == sides[1][0]["target"].shape

@@ -25,19 +25,21 @@ def open(
     io: Literal["map", "read"] = "map",
     max_mapped: int | str | None = None,
     cache: StrPath | None = None,
-    cache_size: int | str = "10GB",
+    cache_size: int | str | None = None,
 ) -> Dataset:
     """Open a dataset's folder or URL at its current version, or at the one named. Raises `DatasetError`.
 
     io: `read` maps nothing, which suits network file systems.
     max_mapped: the most that the process maps, such as `"512MiB"`; further shards are read instead. The default
         is 2 GiB, or a quarter of the memory limit if that is less.
-    cache, cache_size: for a URL, the folder that keeps what was fetched, and its bound. 0 keeps nothing.
+    cache, cache_size: for a URL, the folder that keeps what was fetched, and its bound. 0 keeps nothing, and the
+        default is the folder's present bound, or 10GB.
     """
     one_of("io", io, ["map", "read"])
     only_for("io='map'", io == "map", max_mapped=max_mapped)
     bound = usual_bound() if max_mapped is None else _bytes("max_mapped", max_mapped)
-    folder, size = usual_folder() if cache is None else absolute_path(cache), _bytes("cache_size", cache_size)
+    folder = usual_folder() if cache is None else absolute_path(cache)
+    size = None if cache_size is None else _bytes("cache_size", cache_size)
     opened = Version(located(path).resolve(), version)
     reader = VoxelReader(
         bound if io == "map" else 0, BlockCache(folder, size) if isinstance(opened.root, Url) else None

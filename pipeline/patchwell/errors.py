@@ -51,3 +51,8 @@ def is_passing(error: BaseException) -> bool:
     """Whether a system's or a network client's error is of a kind that may go away by itself."""
     is_named = any(kind.__name__ in _PASSING_NAMES for kind in type(error).__mro__)
     return is_named or (isinstance(error, OSError) and error.errno in _PASSING)
+
+
+def is_damage(error: DatasetError) -> bool:
+    """That a file couldn't be reached, or isn't ours to read, says nothing of its content."""
+    return not (error.passing or isinstance(error.__cause__, PermissionError))

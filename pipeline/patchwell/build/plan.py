@@ -1,5 +1,6 @@
 """Stage 1: from headers alone, decide what the dataset will hold and what must be converted. Writes nothing."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from patchwell.build.kept import carry_over, stored_geometries
 from patchwell.build.labelling import Annotations, read_annotations
 from patchwell.build.settings import Settings, settle
 from patchwell.build.space import Space, estimate
-from patchwell.errors import DatasetError, OptionError, SourceError
+from patchwell.errors import DatasetError, OptionError, SourceError, is_damage
 from patchwell.geometry import Geometry
 from patchwell.grid import Grid
 from patchwell.options import Options
@@ -30,8 +31,8 @@ from patchwell.sources.opening import Fault
 from patchwell.sources.picture import Picture
 from patchwell.sources.source import Source
 from patchwell.store.catalogue import Catalogue
-from patchwell.store.root import version_to_replace
-from patchwell.store.versions import ROLES, Version
+from patchwell.store.root import ROLES, version_to_replace
+from patchwell.store.versions import Version
 from patchwell.urls import remembering
 from patchwell.wording import counted, natural_order, some
 
@@ -71,6 +72,8 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     origin, root = _place(source, "SOURCE"), _place(output, "OUTPUT")
     name = version_to_replace(root)
     recorded, previous = _previous(root, name, given) if name else (None, None)
+    if name and not recorded:
+        logging.getLogger("patchwell").warning("%s: its stored options are lost, so only those given apply", root)
     # Only after the root was read, so that no listing is older than the version.
     with remembering():
         _check_apart(origin, root)
@@ -143,6 +146,8 @@ def _previous(output: Location, name: str, given: Options) -> tuple[Version | No
         recorded = Version(output, name)
         recorded.check_inherited()
     except DatasetError as error:
+        if not is_damage(error):
+            raise
         if given.remove_missing:
             return recorded, None
         raise DatasetError(

@@ -42,7 +42,7 @@ def settle(source: Location, given: Options, previous: Version | None) -> Settin
     if _changes_values(own):
         offered.pop("compression", None)
     options = parse_options(offered | own.model_dump(exclude_unset=True))
-    if previous and not given.subset:
+    if previous and (options.subset or "train") == previous.options.get("subset", "train"):
         _check_labels_stay(source, options, given, previous)
     if options.resample and options.resize:
         raise OptionError("`resample` and `resize` both set the new grid; give one, and reset the other to none")

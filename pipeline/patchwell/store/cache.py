@@ -5,6 +5,7 @@ threads and processes share the file with no lock, and neither a race nor a cras
 """
 
 import os
+import re
 import secrets
 import struct
 import weakref
@@ -16,6 +17,8 @@ import xxhash
 # The size of a volume's chunk.
 BLOCK_BYTES = 2**15
 
+_USUAL_BYTES = 10**10
+_NAME = re.compile(r"blocks-([1-9][0-9]*)\.cache")
 _PLACES = 16
 # A block's key and checksum.
 _TAG = struct.Struct("<QQ")
@@ -30,21 +33,24 @@ def usual_folder() -> Path:
 class BlockCache:
     """Without a writable folder or enough room it holds nothing."""
 
-    def __init__(self, folder: Path, size: int) -> None:
-        self._folder, self._size = folder, size
-        self._sets = max(size - BLOCK_BYTES, 0) // (_PLACES * (BLOCK_BYTES + _TAG.size))
-        self._first_block = -(-self._sets * _TAGS.size // BLOCK_BYTES) * BLOCK_BYTES
-        self._file: int | None = None
+    def __init__(self, folder: Path, size: int | None) -> None:
+        """Without a size it goes on with the file that is there, so that one program's default wipes no other's."""
+        self._folder, self._size, self._file = folder, size, None
+        self._sets = max((_USUAL_BYTES if size is None else size) - BLOCK_BYTES, 0) // (
+            _PLACES * (BLOCK_BYTES + _TAG.size)
+        )
         with suppress(OSError):
             if self._sets and folder.is_absolute():
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                path = folder / f"blocks-{self._sets}.cache"
-                for other in set(folder.glob("blocks-[0-9]*.cache")) - {path}:  # Those of another size would add up.
-                    other.unlink(missing_ok=True)
-                self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+                held = {int(found[1]): path for path in folder.iterdir() if (found := _NAME.fullmatch(path.name))}
+                self._sets = max(held) if size is None and held else self._sets
+                for other in set(held) - {self._sets}:  # Those of another size would add up.
+                    held[other].unlink(missing_ok=True)
+                self._file = os.open(folder / f"blocks-{self._sets}.cache", os.O_RDWR | os.O_CREAT, 0o600)
                 weakref.finalize(self, os.close, self._file).atexit = False
+        self._first_block = -(-self._sets * _TAGS.size // BLOCK_BYTES) * BLOCK_BYTES
 
-    def __reduce__(self) -> tuple[type["BlockCache"], tuple[Path, int]]:
+    def __reduce__(self) -> tuple[type["BlockCache"], tuple[Path, int | None]]:
         return BlockCache, (self._folder, self._size)
 
     def get(self, key: int, length: int) -> bytes | None:

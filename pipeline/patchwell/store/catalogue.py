@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from patchwell.errors import DatasetError
-from patchwell.paths import Location
+from patchwell.paths import Location, unless_passing
 from patchwell.store import files
 from patchwell.store.packs import PACK_KEY
 from patchwell.store.parts import Part, damaged_parts, listed_parts
@@ -27,14 +27,11 @@ class Catalogue:
 
     def _if_whole(self, name: str) -> Part | None:
         """An unfinished or damaged part is made anew."""
-        try:
+        with unless_passing(DatasetError):
             part = read_part(self._root, name)
             part.check()
-        except DatasetError as error:
-            if error.passing:
-                raise
-            return None
-        return part
+            return part
+        return None
 
     def prefer(self, names: Iterable[str]) -> None:
         """Add parts that were just finished."""

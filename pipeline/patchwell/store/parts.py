@@ -161,9 +161,8 @@ def finished_parts(root: Location) -> list[str]:
     return sorted(filter(_NAME.fullmatch, files.children_holding(root / PARTS, f"{RECORD}/{METADATA}")))
 
 
-def unfinished_parts(root: Location) -> list[Location]:
-    names = [name for name, _ in listed_parts(root)]
-    return [part_path(root, name) for name in sorted(set(names) - set(finished_parts(root)))]
+def unfinished_parts(root: Location) -> set[str]:
+    return {name for name, _ in listed_parts(root)} - set(finished_parts(root))
 
 
 def damaged_parts(root: Location) -> set[str]:

@@ -10,7 +10,7 @@ from patchwell.store import files
 from patchwell.store.locks import confirm_lock
 from patchwell.store.parts import RECORD, damaged_parts, finished_parts, mark_part, part_path
 from patchwell.store.records import METADATA
-from patchwell.store.root import VERSIONS, version_names
+from patchwell.store.root import VERSIONS, parts_named_by, version_names
 from patchwell.store.versions import Version
 
 
@@ -31,15 +31,15 @@ def prune_dataset(current: Version, keep_seconds: float, *, spare_unpublished: b
     root, deadline = current.root, datetime.now(UTC).timestamp() - keep_seconds
     others = [name for name in version_names(root) if name != current.name]
     expired = _expired(current, others, deadline)
-    unused, notes = set(finished_parts(root)) - current.part_names, []
-    for name in sorted(set(others) - set(expired), reverse=True):
+    unused, notes = set(finished_parts(root)), []
+    for name in [current.name, *sorted(set(others) - set(expired), reverse=True)]:
         if not unused:
             break
-        if (needed := _parts_of(root, name)) is None:
+        if (needed := parts_named_by(root, name)) is None:
             notes.append(f"no part was deleted, since version {name} can't be read and may need any of them")
         unused = set() if needed is None else unused - needed
     if spare_unpublished and unused:
-        published = {part for name in expired for part in _parts_of(root, name) or ()}
+        published = {part for name in expired for part in parts_named_by(root, name) or ()}
         unused -= {name for name in unused - published if files.modified(_record(root, name)) > deadline}
 
     # Records go first, so that the next run finishes what a killed one began.
@@ -58,13 +58,6 @@ def prune_dataset(current: Version, keep_seconds: float, *, spare_unpublished: b
 
 def _record(root: Location, part: str) -> Location:
     return part_path(root, part) / RECORD / METADATA
-
-
-def _parts_of(root: Location, version: str) -> set[str] | None:
-    try:
-        return Version(root, version).part_names
-    except DatasetError:
-        return None
 
 
 def _expired(current: Version, others: Sequence[str], deadline: float) -> list[str]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
 from patchwell.grid import Grid
-from patchwell.paths import Location
+from patchwell.paths import Location, unless_passing
 from patchwell.points import Points
 from patchwell.stats import Moments
 from patchwell.store import files
@@ -78,13 +78,10 @@ def publish_version(root: Location, previous: Version | None, contents: Contents
 
 
 def _is_sound(version: Version) -> bool:
-    try:
+    with unless_passing(DatasetError):
         version.check()
-    except DatasetError as error:
-        if error.passing:
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 def _attributes(contents: Contents, columns: Columns) -> dict[str, Any]:

@@ -5,27 +5,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from patchwell.errors import BusyError, DatasetError
-from patchwell.paths import Location
+from patchwell.errors import BusyError, DatasetError, OptionError
+from patchwell.paths import Location, unless_passing
 from patchwell.store import files, objects
+from patchwell.store.arrays import read_array, unpack_text
 from patchwell.store.locks import LOCK, confirm_lock, locked
-from patchwell.store.parts import PARTS, unfinished_parts
-from patchwell.store.records import METADATA, group_metadata, read_attributes, write_group
+from patchwell.store.parts import PARTS, RECORD, part_path, unfinished_parts
+from patchwell.store.records import METADATA, group_metadata, read_attributes, read_record, write_group
 
 FORMAT = 1
 VERSIONS = "versions"
+ROLES = ("image", "mask", "paired")
 VERSION_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
 
 _NEXT_ROOT = "next-root"
 
 
 def is_dataset(root: Location) -> bool:
-    try:
+    with unless_passing(DatasetError):
         return "format" in read_attributes(root)
-    except DatasetError as error:
-        if error.passing:
-            raise
-        return False
+    return False
 
 
 def current_version(root: Location) -> str | None:
@@ -50,6 +49,8 @@ def current_version(root: Location) -> str | None:
 
 def version_to_replace(root: Location) -> str | None:
     """As `current_version`, but an absent or empty folder is a dataset to be."""
+    if not isinstance(root, Path) and set(str(root)) & set("*?["):
+        raise OptionError(f"{root}: fsspec takes *, ? and [ for a glob, so the URL of an OUTPUT can't hold them")
     if is_dataset(root):
         return current_version(root)
     if not _is_unclaimed(root):
@@ -92,14 +93,31 @@ def version_names(root: Location) -> list[str]:
 
 
 def _remove_unfinished(root: Location, replaced: str | None) -> None:
-    """A record is written last, so a folder without one is what a failed run left."""
-    finished = {replaced, current_version(root), *files.children_holding(root / VERSIONS, METADATA)}
-    left = [root / VERSIONS / name for name in version_names(root) if name not in finished] + unfinished_parts(root)
+    """A record is written last, so a folder without one is what a failed run left, unless a version names it."""
+    current, finished = current_version(root), files.children_holding(root / VERSIONS, METADATA)
+    versions = set(version_names(root)) - {replaced, current, *finished}
+    parts = unfinished_parts(root)
+    for name in sorted(finished | ({current} if current else set()), reverse=True):
+        if parts:
+            named = parts_named_by(root, name)
+            parts = set() if named is None and name == current else parts - (named or set())
+    left = [(root / VERSIONS / name, "") for name in versions] + [(part_path(root, name), RECORD) for name in parts]
     if left:
         confirm_lock(root)
-    for folder in left:
+    for folder, record in left:
         with suppress(DatasetError):  # A killed run's task may still be writing there.
-            files.remove(folder)
+            # Some backends leave out of a listing what they failed to list.
+            if not files.size_of(folder / record / METADATA):
+                files.remove(folder)
+
+
+def parts_named_by(root: Location, version: str) -> set[str] | None:
+    """None if its tables are damaged."""
+    folder = root / VERSIONS / version
+    with unless_passing(DatasetError), files.reading(folder):
+        roles = set(ROLES) & set(read_record(folder)["tables"])
+        return {name for role in roles for name in unpack_text(read_array(folder / role / "parts"))}
+    return None
 
 
 def set_current_version(root: Location, name: str) -> None:

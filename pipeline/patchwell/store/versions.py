@@ -24,9 +24,7 @@ from patchwell.store.patch_index import VoxelIndex
 from patchwell.store.places import NOWHERE, Places, masks_in, read_part
 from patchwell.store.ragged import Integers, Ragged
 from patchwell.store.records import METADATA, check_tree, read_record
-from patchwell.store.root import VERSION_NAME, VERSIONS, current_version
-
-ROLES = ("image", "mask", "paired")
+from patchwell.store.root import ROLES, VERSION_NAME, VERSIONS, current_version
 
 
 @dataclass(frozen=True)
@@ -97,10 +95,6 @@ class Version:
         paths = (path.rpartition("/") for path in files.sizes_below(self._folder))
         columns = [name for name, _, file in paths if file == METADATA and "/" in name]
         files.each(self.root, lambda name: len(_read_column(self._folder, name)), columns)
-
-    @property
-    def part_names(self) -> set[str]:
-        return {name for role in ROLES if role in self.tables for name in unpack_text(self.column(f"{role}/parts"))}
 
     @lazy_property
     def ids(self) -> tuple[str, ...]:

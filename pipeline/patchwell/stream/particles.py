@@ -11,8 +11,10 @@ from patchwell.compiled import kernel
 from patchwell.errors import OptionError
 from patchwell.quantiles import Floats
 from patchwell.radii import EVERY_CLASS, parse_radii, radii_of
+from patchwell.store.places import Places
 from patchwell.store.ragged import Integers
 from patchwell.store.rows import UNITS
+from patchwell.store.versions import Version
 from patchwell.stream.cuts import Cuts
 from patchwell.stream.selection import Selection
 from patchwell.units import ANGSTROMS, VOXEL, Length
@@ -69,12 +71,23 @@ class Particles:
         steps = np.where(self.is_physical[classes, None], self.spacings[items], 1)
         return np.asarray(self.lengths[classes, None] / steps)
 
+    def largest_radii(self, version: Version) -> Floats:
+        """In voxels along z, y and x, in any item of the dataset."""
+        in_voxels, physical = self._longest
+        spacings = _in_angstroms(version.images) if physical else np.ones((1, 3))
+        finest = _with_z(spacings, np.inf).min(axis=0, initial=np.inf, where=spacings.all(axis=1, keepdims=True))
+        return np.asarray(np.maximum(in_voxels, physical / finest))
+
+    @property
+    def _longest(self) -> list[float]:
+        return [self.lengths[self.is_physical == kind].max(initial=0) for kind in (False, True)]
+
     def near(self, cuts: Cuts, reach: float) -> Nearby:
         """Those within so many radii of a box along each axis, or whose nearest voxel may be in it."""
         origins, size = np.array(cuts.corners), _with_z(np.array([cuts.size]), 1)
         extents = _with_z(cuts.selection.version.shapes[cuts.rows], 1)
-        largest = [self.lengths[self.is_physical == kind].max(initial=0) for kind in (False, True)]
-        margins = np.maximum(largest[0], largest[1] / self.spacings[cuts.items]) * reach + 0.5
+        in_voxels, physical = self._longest
+        margins = np.maximum(in_voxels, physical / self.spacings[cuts.items]) * reach + 0.5
         spans = np.column_stack([self.start[cuts.items], self.start[cuts.items + 1]])
         found, boxes = _within(self.coords, 3 - len(cuts.size), spans, origins - margins, origins + size - 1 + margins)
         classes, start = self.classes[found], np.searchsorted(boxes, np.arange(len(origins) + 1))
@@ -108,11 +121,15 @@ def _radii(selection: Selection, present: list[int], radius: Radius | None) -> d
     return {number: Length.parse(radii[name]) for number, name in enumerate(version.classes) if name in radii}
 
 
-def _spacings(selection: Selection, needed: NDArray[np.bool_]) -> Floats:
-    places = selection.version.images.take(selection.rows)
+def _in_angstroms(places: Places) -> Floats:
+    """Each item's voxel size, or 0 where that is unknown."""
     units = np.array([ANGSTROMS.get(unit or "", 0) for unit in UNITS])
-    spacings = places.column("spacing") * units[places.column("unit"), None]
-    known = spacings.all(axis=1)
+    return np.asarray(places.column("spacing") * units[places.column("unit"), None])
+
+
+def _spacings(selection: Selection, needed: NDArray[np.bool_]) -> Floats:
+    spacings = _in_angstroms(selection.version.images.take(selection.rows))
+    known = np.asarray(spacings.all(axis=1))
     if (needed & ~known).any():
         raise OptionError(
             f"{selection.version.root}: the voxel size of {selection.names(needed & ~known)} is unknown, so a radius "

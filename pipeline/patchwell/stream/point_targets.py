@@ -66,8 +66,7 @@ class PointLists:
     ) -> "PointLists":
         if max_points is not None:
             return cls(particles, whole_number("max_points", max_points, least=1))
-        owners = np.repeat(np.arange(len(selection.rows)), np.diff(particles.start))
-        reach = particles.radii(owners, particles.classes).max(axis=0, initial=0)[-selection.ndim :]
+        reach = particles.largest_radii(selection.version)[-selection.ndim :]
         return cls(particles, _most_points(selection.version, None if size is None else size + 2 * np.ceil(reach)))
 
     def make(self, cuts: Cuts) -> Batch:

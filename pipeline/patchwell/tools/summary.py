@@ -7,8 +7,9 @@ import numpy as np
 
 from patchwell.store.images import Image
 from patchwell.store.ragged import Integers
+from patchwell.store.root import ROLES
 from patchwell.store.rows import stored_spacing
-from patchwell.store.versions import ROLES, Version
+from patchwell.store.versions import Version
 from patchwell.units import spacing_text
 from patchwell.wording import dimensions
 

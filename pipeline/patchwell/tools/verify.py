@@ -9,13 +9,14 @@ from functools import partial
 import numpy as np
 
 from patchwell.build.workers import Progress
-from patchwell.errors import DatasetError
+from patchwell.errors import DatasetError, is_damage
 from patchwell.paths import Location, StrPath, located
 from patchwell.store.images import Image
 from patchwell.store.parts import RECORD, damaged_parts, finished_parts, mark_part, part_path
 from patchwell.store.places import read_part
 from patchwell.store.records import check_tree
-from patchwell.store.versions import ROLES, Version
+from patchwell.store.root import ROLES, parts_named_by
+from patchwell.store.versions import Version
 from patchwell.wording import counted
 
 _THREADS = 4
@@ -39,12 +40,11 @@ def verify(path: StrPath, progress: Progress | None = None) -> Verdict:
 
     Parts that the current version doesn't use are checked too, since a run could adopt them.
     """
-    version, faults, used = Version(located(path).resolve()), [], set[str]()
+    version, faults = Version(located(path).resolve()), []
     root = version.root
     if fault := _fault(version.check):
         faults.append(fault)
-    with suppress(DatasetError):
-        used = version.part_names
+    used = parts_named_by(root, version.name) or set()
     names, sizes, found = sorted({*finished_parts(root), *used}), list[int](), {}
     pool = ThreadPoolExecutor(_THREADS, "patchwell-verify")
     try:
@@ -75,8 +75,7 @@ def _fault(check: Callable[[], None]) -> str | None:
     try:
         check()
     except DatasetError as error:
-        # That a file couldn't be reached, or isn't ours to read, says nothing of its content.
-        if error.passing or isinstance(error.__cause__, PermissionError):
+        if not is_damage(error):
             raise
         return str(error)
     return None
