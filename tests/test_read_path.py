@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 import patchwell as pw
 from making import crop, noise, prepare_array, run_python, shard_files, through_zarr
 from patchwell.store.canvas import Canvas
-from patchwell.store.gather import PIECE, cells_of, copy_cells, gather_pieces
+from patchwell.store.gather import PIECE, gather_pieces
 from patchwell.store.mapping import memory_limit
 from patchwell.store.records import read_record, write_record
+from patchwell.store.slabs import STREAMED_BYTES
 
 DTYPES = [f"{kind}{size}" for kind in "ui" for size in (1, 2, 4, 8)] + ["f2", "f4", "f8"]
 
@@ -80,7 +81,7 @@ def test_the_kernel_stays_within_the_shard_whatever_its_index_says(lies, held, e
         index[at] = entry
     surroundings = np.full(held + 20_000, POISON, np.uint16)
     values = surroundings[10_000 : 10_000 + held]
-    values[:] = 1
+    values[:] = np.arange(1, held + 1)
     terms, bounds, results = np.array([[[[0.0, 1.0, 0.0]]]]), np.array([-np.inf, np.inf]), []
     frames = Canvas.on(np.empty((1, *size)), 1, size).frames
     with TemporaryFile() as file:
@@ -88,22 +89,47 @@ def test_the_kernel_stays_within_the_shard_whatever_its_index_says(lies, held, e
         length = file.seek(0, os.SEEK_END)
         for address in (values.ctypes.data, 0):
             shard = (address, file.fileno(), length, values.nbytes, index.ctypes.data, 8)
-            pieces = np.array([(*shard, 0, 1, sparse, 0, CHUNK, (4, 6, 16), extent, origin)], PIECE)
+            pieces = np.array([(*shard, 0, 1, 1, sparse, 0, CHUNK, (4, 6, 16), 0, extent)], PIECE)
             canvas = np.full(np.prod(size) + 2000, -1, np.float32)
-            out, scratch = canvas[1000:-1000], np.empty(3 * 48, np.uint16)
-            finished = gather_pieces(pieces, scratch, None, terms, bounds, size, frames, out) < 0
+            out, like = canvas[1000:-1000], np.empty(0, np.uint16)
+            finished = gather_pieces(pieces, like, None, terms, bounds, size, np.array([origin]), frames, out) < 0
             assert POISON not in out
             assert (canvas[:1000] == -1).all()
             assert (canvas[-1000:] == -1).all()
             assert finished or lies or held < 8 * 48 or extent != (4, 6, 16)
-            results.append((finished, out.tolist()))
+            results.append(out.reshape(size) if finished else None)
 
-    # As plain Python, NumPy checks every position, however far outside.
-    chunk, low, high = np.array(CHUNK), np.maximum(origin, 0), np.minimum(np.add(origin, size), extent)
-    again, entries = np.full_like(out, -1), index.view(np.int64).reshape(1, 2, 2, 2, 2)
-    cells, count = cells_of.py_func(entries, sparse, chunk, low, high, 2, values.nbytes)
-    copy_cells.py_func(values, cells[: max(count, 0)], chunk, low, high, origin, None, terms[0], bounds, *frames, again)
-    assert results == [(count >= 0, again.tolist())] * 2
+    # Voxel by voxel, in Python's own integers.
+    expected, is_sound = np.full(size, -1.0), True
+    for voxel in np.ndindex(size):
+        place = np.add(voxel, origin)
+        if (place < 0).any() or (place >= extent).any():
+            continue
+        cell, within = np.divmod(place, CHUNK)
+        offset, length = index.reshape(2, 2, 2, 2)[*cell].tolist() if max(cell) < 2 else (1, 1)
+        if sparse and offset == length == 2**64 - 1:
+            expected[voxel] = np.nan
+        elif is_sound := offset % 2 == 0 and length == CHUNK_BYTES and offset + length <= values.nbytes:
+            expected[voxel] = values[offset // 2 + np.ravel_multi_index(within, CHUNK)]
+        else:
+            break
+    for result in results:
+        assert (result is not None) == is_sound
+        # An absent chunk's voxels become 0, or stay as the canvas had them.
+        assert not is_sound or np.where(np.isnan(expected), result <= 0, result == expected).all()
+
+
+@pytest.mark.parametrize("shape", [(24, 40, 40), (200, 330)])
+@pytest.mark.parametrize("io", ["map", "read"])
+def test_a_large_batch_is_written_past_the_cache_to_the_same_values(tmp_path, rng, shape, io):
+    values = noise(rng, np.add(shape, 30))
+    prepare_array(tmp_path, values, "zyx"[-len(shape) :], dtype="keep")
+    for size in (shape, np.subtract(shape, 3), [shape[-1]] * len(shape)):
+        everything = pw.Augment(flips=True, turns=True)
+        patches = pw.open(tmp_path / "out.zarr", io=io).patches(size, length=200, augment=everything, normalize=None)
+        batch = next(patches.batches(200))["image"]
+        assert batch.nbytes >= STREAMED_BYTES
+        np.testing.assert_array_equal(batch, [sample["image"] for sample in patches])
 
 
 @pytest.fixture(params=["map", "read"])

@@ -42,7 +42,7 @@ def open(
     size = None if cache_size is None else _bytes("cache_size", cache_size)
     opened = Version(located(path).resolve(), version)
     reader = VoxelReader(
-        bound if io == "map" else 0, BlockCache(folder, size) if isinstance(opened.root, Url) else None
+        bound if io == "map" else 0, BlockCache(folder, size) if isinstance(opened.root, Url) and size != 0 else None
     )
     return Dataset(Selection(opened, reader, np.arange(opened.size)))
 

@@ -9,6 +9,7 @@ import re
 import secrets
 import struct
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,7 +64,7 @@ class BlockCache:
                     return data
         return None
 
-    def put(self, blocks: dict[int, bytes]) -> None:
+    def put(self, blocks: Mapping[int, bytes | memoryview]) -> None:
         if self._file is None:
             return
         with suppress(OSError):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from patchwell.geometry import Triple
@@ -47,10 +46,3 @@ class Canvas:
     @property
     def flat(self) -> NDArray[Any]:
         return self.array.reshape(-1)
-
-    def view(self, box: int) -> NDArray[Any]:
-        """As (c, z, y, x), in the item's own orientation."""
-        first, *steps = self.frames[box].tolist()
-        return as_strided(
-            self.flat[first:], (self.channels, *self.size), [step * self.array.itemsize for step in steps]
-        )

@@ -20,13 +20,13 @@ def fetch(wanted: Sequence[tuple[RemoteShard, Sequence[Range]]], cache: BlockCac
     needed = defaultdict[RemoteShard, set[int]](set)
     for shard, ranges in wanted:
         needed[shard].update(block for run in ranges for block in _blocks(*run))
-    held, requests = dict[tuple[RemoteShard, int], bytes](), list[tuple[RemoteShard, int, int]]()
+    held, requests = dict[tuple[RemoteShard, int], bytes | memoryview](), list[tuple[RemoteShard, int, int]]()
     for shard, blocks in needed.items():
         missing = []
         for block in sorted(blocks):
-            data = cache and cache.get(_key(shard, block), min(BLOCK_BYTES, shard.length - block * BLOCK_BYTES))
-            if data:
-                held[shard, block] = data
+            cached = cache and cache.get(_key(shard, block), min(BLOCK_BYTES, shard.length - block * BLOCK_BYTES))
+            if cached:
+                held[shard, block] = cached
             else:
                 missing.append(block)
         requests += [
@@ -35,14 +35,15 @@ def fetch(wanted: Sequence[tuple[RemoteShard, Sequence[Range]]], cache: BlockCac
 
     answers = objects.read_ranges([(shard.url, start, stop) for shard, start, stop in requests]) if requests else []
     for shard, start, stop in requests:
-        data = shard.checked(answers.pop(0), stop - start)
-        pieces = {(start + at) // BLOCK_BYTES: data[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES)}
-        held |= {(shard, block): piece for block, piece in pieces.items() if block in needed[shard]}
+        data, first = memoryview(shard.checked(answers.pop(0), stop - start)), start // BLOCK_BYTES
+        kept = [block for block in _blocks(start, stop) if cache or block in needed[shard]]
+        pieces = {block: data[(block - first) * BLOCK_BYTES :][:BLOCK_BYTES] for block in kept}
+        held |= {(shard, block): piece for block, piece in pieces.items()}
         if cache:
             cache.put({_key(shard, block): piece for block, piece in pieces.items()})
 
     for shard, ranges in wanted:
-        joined = (b"".join(held[shard, block] for block in _blocks(*run)) for run in ranges)
+        joined = (b"".join([held[shard, block] for block in _blocks(*run)]) for run in ranges)
         yield [one[start % BLOCK_BYTES :][: stop - start] for one, (start, stop) in zip(joined, ranges, strict=True)]
 
 

@@ -18,6 +18,7 @@ from patchwell.store.arrays import chunk_key
 from patchwell.store.layout import Layout
 from patchwell.store.ome import LEVEL, MASK, stored_axes, write_image_metadata
 from patchwell.store.parts import Part, Stretch, finish_part
+from patchwell.store.ragged import Integers
 from patchwell.store.rows import Fields, MaskIds
 from patchwell.store.shards import ABSENT, ShardRecord, ShardWriter
 from patchwell.store.storage import Storage
@@ -84,8 +85,11 @@ class Image(Part):
     def extent(self, row: int) -> Triple:
         return self.layout.extent
 
-    def stretches(self, row: int, origin: Triple, size: Triple) -> list[Stretch]:
-        return [self._stretches[number] for number in self.layout.shards_touching(origin, size)]
+    def stretches(self, row: int, origins: Integers, size: Triple) -> list[Stretch]:
+        if len(origins) >= len(self.shards):  # Then opening one in vain costs less than finding out.
+            return self._stretches
+        numbers = {number for origin in origins.tolist() for number in self.layout.shards_touching(origin, size)}
+        return [self._stretches[number] for number in numbers]
 
     @lazy_property
     def _stretches(self) -> list[Stretch]:

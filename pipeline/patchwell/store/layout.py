@@ -62,12 +62,12 @@ class Layout:
         return depth, min(rows, self.shard[1]), self.shard[2]
 
     def shards_touching(self, origin: Triple, size: Triple) -> list[int]:
-        depths, rows, columns = (
-            range(max(start, 0) // side, min(ceil_div(start + length, side), count))
-            for start, length, side, count in zip(origin, size, self.shard, self._shard_counts, strict=True)
-        )
-        _, height, width = self._shard_counts
-        return [(z * height + y) * width + x for z in depths for y in rows for x in columns]
+        numbers = [0]
+        for start, length, side, count in zip(origin, size, self.shard, self._shard_counts, strict=True):
+            if count > 1:
+                along = range(max(start, 0) // side, min(ceil_div(start + length, side), count))
+                numbers = [number * count + at for number in numbers for at in along]
+        return numbers
 
 
 def usual_chunk(shape: tuple[int, ...]) -> Triple:

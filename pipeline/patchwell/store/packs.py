@@ -16,7 +16,7 @@ from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_
 from patchwell.store.layout import usual_chunk
 from patchwell.store.ome import LEVEL, stored_axes
 from patchwell.store.parts import RECORD, Part, Stretch, finish_part, new_part
-from patchwell.store.ragged import Ragged
+from patchwell.store.ragged import Integers, Ragged
 from patchwell.store.records import METADATA, write_group
 from patchwell.store.rows import Fields, MaskIds
 from patchwell.store.shard_files import Shard
@@ -64,7 +64,7 @@ class Pack(Part):
         """Reads the whole shard, to hold it against its checksum."""
         return self.open_shard(0).checksum(lambda _: None) == self.shards[0].xxh3
 
-    def stretches(self, row: int, origin: Triple, size: Triple) -> list[Stretch]:
+    def stretches(self, row: int, origins: Integers, size: Triple) -> list[Stretch]:
         extent = self.extent(row)
         return [Stretch(0, self.column("start").item(row), extent, (0, 0, 0), extent)]
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
-from patchwell.geometry import Geometry, Triple, triple
+from patchwell.geometry import Geometry, Triple
 from patchwell.lazy import lazy_property
 from patchwell.paths import Location
 from patchwell.quantiles import Quantiles
@@ -19,6 +19,7 @@ from patchwell.store import files
 from patchwell.store.arrays import read_array, write_array
 from patchwell.store.encoding import Encoding
 from patchwell.store.ome import LEVEL
+from patchwell.store.ragged import Integers
 from patchwell.store.records import METADATA, finish_tree, write_group
 from patchwell.store.rows import MaskIds, stored_spacing
 from patchwell.store.shard_files import Shard, open_shard
@@ -80,8 +81,8 @@ class Part(ABC):
                 raise DatasetError(f"{shard.path}: it is damaged (its checksum doesn't match)")
 
     @abstractmethod
-    def stretches(self, row: int, origin: Triple, size: Triple) -> list[Stretch]:
-        """The item's stretch in each shard that holds some of a box."""
+    def stretches(self, row: int, origins: Integers, size: Triple) -> list[Stretch]:
+        """The item's stretch in each shard that may hold some of these boxes."""
 
     @abstractmethod
     def check(self) -> None:
@@ -101,7 +102,8 @@ class Part(ABC):
         return sum(shard.length for shard in self.shards)
 
     def extent(self, row: int) -> Triple:
-        return triple(self.column("shape")[row].tolist())
+        *z, y, x = self.column("shape")[row].tolist()
+        return z[0] if z else 1, y, x
 
     def geometry(self, row: int) -> Geometry:
         spacing = stored_spacing(self.column("spacing")[row].tolist(), self.column("unit")[row])

@@ -1,18 +1,22 @@
 """Collecting what a batch takes from shards, for as few compiled calls as can be."""
 
 import math
+import os
+import resource
 from collections import defaultdict
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
-from patchwell.geometry import Triple
 from patchwell.store.canvas import Canvas
-from patchwell.store.gather import PIECE, gather_pieces
+from patchwell.store.gather import PIECE, gather_pieces, ranges_of
 from patchwell.store.parts import Stretch
+from patchwell.store.ragged import Integers
 from patchwell.store.shard_files import Shard, is_short_of_files
 
 # The centre, gain and bias of each window and channel.
@@ -21,42 +25,66 @@ Bounds = tuple[float, float]
 
 UNBOUNDED = (-math.inf, math.inf)
 
-# What is read at once stays in the processor's cache until it is gathered.
-_SCRATCH_BYTES = 2**18
+# After a read that had to wait for the disk, so many further ones announce their ranges first.
+_ANNOUNCED_READS = 32
+
+
+class ReadAhead:
+    """Announcing a batch's ranges has the disk fetch them all at once, and no more than them.
+
+    On cached data it would only cost time, so it stops once reads no longer reach the disk.
+    """
+
+    def __init__(self) -> None:
+        self._left = 2
+
+    @contextmanager
+    def around(self, ranges: Callable[[], list[tuple[int, int, int]]]) -> Iterator[None]:
+        before = _disk_reads()
+        if self._left > 0 and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):
+                for file, start, length in ranges():
+                    os.posix_fadvise(file, start, length, os.POSIX_FADV_WILLNEED)
+        yield
+        self._left = self._left - 1 if _disk_reads() == before else _ANNOUNCED_READS
+
+
+def _disk_reads() -> int:
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    return usage.ru_inblock + usage.ru_majflt
 
 
 class Pieces:
-    """It keeps their shards open until they are gathered."""
+    """It keeps their shards open until they are gathered.
 
-    def __init__(self, canvas: Canvas, bounds: Bounds) -> None:
-        self._canvas, self._bounds = canvas, bounds
+    One call serves many, since every return to Python would wait for the trainer's thread to yield.
+    """
+
+    def __init__(self, canvas: Canvas, origins: Integers, bounds: Bounds, read_ahead: ReadAhead | None = None) -> None:
+        self._canvas, self._origins, self._bounds, self._read_ahead = canvas, origins, bounds, read_ahead
         self._by_types = defaultdict[tuple[Any, Any], list[tuple[tuple[int, ...], Terms, Shard]]](list)
         self._held: set[Shard] = set()
 
-    def add(
-        self, shard: Shard, fields: tuple[int, ...], box: int, stretch: Stretch, origin: Triple, terms: Terms
-    ) -> None:
-        storage = shard.storage
-        piece = (*fields, box, storage.channels, storage.is_mask, stretch.first_entry, *storage.chunk, *stretch.span)
-        self._by_types[storage.dtype, terms.dtype].append((piece + stretch.shape + origin, terms, shard))
-        self._held.add(shard)
-        if is_short_of_files(len(self._held)):
-            self.gather()
+    def add(self, shard: Shard, fields: tuple[int, ...], boxes: range, stretch: Stretch, terms: Terms) -> None:
+        storage, (_, first_entry, span, start, shape) = shard.storage, stretch
+        piece = (*fields, boxes.start, len(boxes), storage.channels, storage.is_mask, first_entry)
+        self._by_types[storage.dtype, terms.dtype].append((piece + storage.chunk + span + start + shape, terms, shard))
+        if shard not in self._held:
+            self._held.add(shard)
+            if is_short_of_files(len(self._held)):
+                self.gather()
 
     def gather(self) -> None:
-        canvas = self._canvas
+        canvas, size, origins = self._canvas, self._canvas.size, self._origins
         for (dtype, precision), group in self._by_types.items():
             rows, terms, shards = zip(*group, strict=True)
-            pieces = np.array(rows, np.int64).view(PIECE)[:, 0]
-            halves, bits = (_halves(), np.dtype(np.uint16)) if dtype == np.float16 else (None, dtype)
-            chunk_values = int(pieces["chunk"].prod(axis=1).max())
-            scratch = np.empty(
-                0 if pieces["address"].all() else max(_SCRATCH_BYTES // bits.itemsize, chunk_values), bits
-            )
-            bounds = np.array(self._bounds, precision)
-            failed = gather_pieces(
-                pieces, scratch, halves, np.array(terms), bounds, canvas.size, canvas.frames, canvas.flat
-            )
+            pieces, bounds = np.array(rows, np.int64).view(PIECE)[:, 0], np.array(self._bounds, precision)
+            halves, like = (_halves(), np.empty(0, np.uint16)) if dtype == np.float16 else (None, np.empty(0, dtype))
+            ranges = partial(ranges_of, pieces, dtype.itemsize, size, origins)
+            with self._read_ahead.around(ranges) if self._read_ahead else nullcontext():
+                failed = gather_pieces(
+                    pieces, like, halves, np.array(terms), bounds, size, origins, canvas.frames, canvas.flat
+                )
             if failed >= 0:
                 shards[failed].check_length()
                 raise DatasetError(

@@ -36,7 +36,7 @@ _descriptors: set[int] = set()
 
 def is_short_of_files(held: int) -> bool:
     """Whether a reader or batch that holds so many shards should let some go, for the process to stay in its bound."""
-    if held < _FEW_OPEN_FILES:
+    if min(held, len(_descriptors)) < _FEW_OPEN_FILES:
         return False
     # The trainer needs some too, and threads may still hold a few that were evicted.
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)

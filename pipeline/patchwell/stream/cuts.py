@@ -1,13 +1,16 @@
 """The boxes of one batch, and reading them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from patchwell.geometry import Triple, triple
+from patchwell.geometry import triple
+from patchwell.lazy import lazy_property
 from patchwell.store.canvas import Canvas
+from patchwell.store.pieces import UNBOUNDED, Bounds, Terms
 from patchwell.store.places import Places
 from patchwell.store.ragged import Integers
 from patchwell.stream.buffers import BufferPool
@@ -30,18 +33,29 @@ class Cuts:
     channels_last: bool
     buffers: BufferPool
 
-    @property
+    @lazy_property
     def rows(self) -> Integers:
         return self.selection.rows[self.items]
 
-    @property
-    def corners(self) -> list[Triple]:
+    @lazy_property
+    def corners(self) -> Integers:
         """The origins with a z."""
-        origins = self.origins.tolist()
-        return list(map(tuple, origins)) if len(self.size) == 3 else [(0, y, x) for y, x in origins]
+        return with_z(self.origins, 0)
+
+    @lazy_property
+    def _runs(self) -> tuple[Integers, list[int]]:
+        """The rows without those that repeat the one before, as all of a bag's do, and how many each stands for."""
+        rows = self.rows
+        firsts = np.flatnonzero(np.append(True, rows[1:] != rows[:-1]))
+        return rows[firsts], (np.append(firsts[1:], len(rows)) - firsts).tolist()
 
     def places(self, places: Places) -> list[Place]:
-        return places.each(self.rows)
+        """One for each run of boxes from one item."""
+        return places.each(self._runs[0])
+
+    def read(self, places: list[Place], terms: Iterable[Terms], canvas: Canvas, bounds: Bounds = UNBOUNDED) -> None:
+        runs = [(part, row, n, term) for (part, row), n, term in zip(places, self._runs[1], terms, strict=True)]
+        self.selection.reader.read(runs, self.corners, canvas, bounds)
 
     def canvas(self, key: str, channels: int | None, dtype: DTypeLike) -> tuple[NDArray[Any], Canvas]:
         """An array for the batch, with no channel axis if `channels` is None, and the way into it."""
@@ -56,9 +70,16 @@ class Cuts:
         self, key: str, places: list[Place], normaliser: Normaliser, figures_of: list[Place] | None = None
     ) -> NDArray[np.float32]:
         array, canvas = self.canvas(key, places[0][0].storage.channels * normaliser.windows, np.float32)
-        terms = list(map(normaliser.terms, places, figures_of) if figures_of else map(normaliser.terms, places))
-        self.selection.reader.read(places, self.corners, terms, canvas, normaliser.bounds)
-        for values, (part, row) in zip(array, places, strict=True):
-            if not part.all_finite[row]:
-                np.copyto(values, 0, where=~np.isfinite(values))
+        terms = map(normaliser.terms, places, figures_of) if figures_of else map(normaliser.terms, places)
+        room = self.selection.version.shapes[self.rows] - self.size
+        if (outside := (self.origins < 0) | (self.origins > room)).any():
+            array[outside.any(axis=1)] = 0
+        self.read(places, terms, canvas, normaliser.bounds)
+        if not all(finite := [part.all_finite[row] for part, row in places]):
+            for box in np.flatnonzero(~np.repeat(finite, self._runs[1])).tolist():
+                np.copyto(array[box], 0, where=~np.isfinite(array[box]))
         return array
+
+
+def with_z(rows: NDArray[Any], z: float) -> NDArray[Any]:
+    return rows if rows.shape[1] == 3 else np.column_stack([np.full(len(rows), z, rows.dtype), rows])

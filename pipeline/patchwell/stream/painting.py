@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.compiled import kernel
+from patchwell.compiled import inner, kernel
 from patchwell.quantiles import Floats
 from patchwell.store.ragged import Integers
 
@@ -36,13 +36,22 @@ def paint_spheres(
             if (firsts >= stops).any():
                 continue
             rivals = _rivals(coords, classes, radii, first, start[box + 1], at)
+            # Each voxel's squared distance along each axis, in radii. A single voxel is all inside.
+            depths, rows, columns = [_squares(coords[at], radii[at], firsts, stops, axis) for axis in range(3)]
             for z in range(firsts[0], stops[0]):
                 for y in range(firsts[1], stops[1]):
-                    for x in range(firsts[2], stops[2]):
-                        if _covers(coords, radii, at, z, y, x) and not _is_beaten(
-                            coords, classes, radii, steps, box, rivals, at, z, y, x
-                        ):
-                            out[frame[0] + z * frame[2] + y * frame[3] + x * frame[4]] = classes[at]
+                    reach, target = depths[z - firsts[0]] + rows[y - firsts[1]], frame[0] + z * frame[2] + y * frame[3]
+                    for x in range(firsts[2], stops[2] if reach <= _SLACK else 0):
+                        if reach + columns[np.uint64(x - firsts[2])] > _SLACK:
+                            continue
+                        if not (len(rivals) and _is_beaten(coords, classes, radii, steps, box, rivals, at, z, y, x)):
+                            out[np.uint64(target + x * frame[4])] = classes[at]
+
+
+@kernel
+def _squares(centre: Floats, radius: Floats, firsts: Integers, stops: Integers, axis: int) -> Floats:
+    distances: Floats = (np.arange(firsts[axis], stops[axis]) - centre[axis]) / (radius[axis] or np.inf)
+    return distances * distances
 
 
 @kernel
@@ -71,7 +80,7 @@ def _rivals(coords: Floats, classes: Integers, radii: Floats, first: int, stop: 
     return found[:count]
 
 
-@kernel
+@inner
 def _covers(coords: Floats, radii: Floats, at: int, z: int, y: int, x: int) -> bool:
     depth, row, column = coords[at, 0], coords[at, 1], coords[at, 2]
     if not radii[at, 2]:
@@ -80,7 +89,7 @@ def _covers(coords: Floats, radii: Floats, at: int, z: int, y: int, x: int) -> b
     return bool(reach <= _SLACK)
 
 
-@kernel
+@inner
 def _distance(coords: Floats, steps: Floats, box: int, at: int, z: int, y: int, x: int) -> float:
     """Squared, and in steps along x, so that cubic voxels of any size give the same ties."""
     depth = (z - coords[at, 0]) * (steps[box, 0] / steps[box, 2])
@@ -88,7 +97,7 @@ def _distance(coords: Floats, steps: Floats, box: int, at: int, z: int, y: int, 
     return float(depth**2 + row**2 + (x - coords[at, 2]) ** 2)
 
 
-@kernel
+@inner
 def _is_beaten(
     coords: Floats,
     classes: Integers,
@@ -123,19 +132,27 @@ def paint_heatmaps(
     """`out` starts as 0. A Gaussian is the product of one along each axis, so a voxel costs no `exp`."""
     for box in range(len(frames)):
         frame = frames[box]
+        axes = np.argsort(-np.abs(frame[2:]))
+        steps = np.abs(frame[2:])[axes]
         for at in range(start[box], start[box + 1]):
             firsts, stops = _reached(coords[at], radii[at], HEATMAP_REACH, low[box], high[box])
-            bells = [
-                np.exp(-2 * ((np.arange(firsts[axis], stops[axis]) - coords[at, axis]) / radii[at, axis]) ** 2)
-                for axis in range(3)
-            ]
+            if (firsts >= stops).any():
+                continue
+            bells = [np.exp(-2 * _squares(coords[at], radii[at], firsts, stops, axis)) for axis in axes]
+            # It is drawn in the order of the output, forward, so that the inner loop vectorises.
+            corner = frame[0] + (classes[at] - 1) * frame[1]
+            for number, axis in enumerate(axes):
+                corner += frame[2 + axis] * (firsts[axis] if frame[2 + axis] > 0 else stops[axis] - 1)
+                bells[number] = bells[number] if frame[2 + axis] > 0 else bells[number][::-1].copy()
             along = bells[2].astype(np.float32)
-            for z in range(firsts[0], stops[0]):
-                for y in range(firsts[1], stops[1]):
-                    height = np.float32(bells[0][z - firsts[0]] * bells[1][y - firsts[1]])
-                    target = (
-                        frame[0] + (classes[at] - 1) * frame[1] + z * frame[2] + y * frame[3] + firsts[2] * frame[4]
-                    )
-                    for x in range(len(along)):
-                        voxel = np.uint64(target + x * frame[4])
-                        out[voxel] = max(out[voxel], height * along[x])
+            for outer in range(len(bells[0])):
+                for middle in range(len(bells[1])):
+                    height = np.float32(bells[0][outer] * bells[1][middle])
+                    target = corner + outer * steps[0] + middle * steps[1]
+                    if steps[2] == 1:
+                        for x in range(len(along)):
+                            out[np.uint64(target + x)] = max(out[np.uint64(target + x)], height * along[x])
+                    else:
+                        for x in range(len(along)):
+                            voxel = np.uint64(target + x * steps[2])
+                            out[voxel] = max(out[voxel], height * along[x])

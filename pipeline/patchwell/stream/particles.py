@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from patchwell.store.places import Places
 from patchwell.store.ragged import Integers
 from patchwell.store.rows import UNITS
 from patchwell.store.versions import Version
-from patchwell.stream.cuts import Cuts
+from patchwell.stream.cuts import Cuts, with_z
 from patchwell.stream.selection import Selection
 from patchwell.units import ANGSTROMS, VOXEL, Length
 from patchwell.wording import some, suggestion
@@ -63,7 +62,7 @@ class Particles:
             is_physical[number] = length.unit != VOXEL
             lengths[number] = length.size * ANGSTROMS.get(length.unit, 1)
         spacings = _spacings(selection, points.lengths > 0) if is_physical.any() else np.ones((len(selection.rows), 3))
-        coords, classes = _with_z(coords[order], 0), ids[order].astype(np.int64)
+        coords, classes = with_z(coords[order], 0), ids[order].astype(np.int64)
         return cls(points.start, coords, classes, len(version.classes), lengths, is_physical, spacings)
 
     def radii(self, items: Integers, classes: Integers) -> Floats:
@@ -75,7 +74,7 @@ class Particles:
         """In voxels along z, y and x, in any item of the dataset."""
         in_voxels, physical = self._longest
         spacings = _in_angstroms(version.images) if physical else np.ones((1, 3))
-        finest = _with_z(spacings, np.inf).min(axis=0, initial=np.inf, where=spacings.all(axis=1, keepdims=True))
+        finest = with_z(spacings, np.inf).min(axis=0, initial=np.inf, where=spacings.all(axis=1, keepdims=True))
         return np.asarray(np.maximum(in_voxels, physical / finest))
 
     @property
@@ -84,8 +83,8 @@ class Particles:
 
     def near(self, cuts: Cuts, reach: float) -> Nearby:
         """Those within so many radii of a box along each axis, or whose nearest voxel may be in it."""
-        origins, size = np.array(cuts.corners), _with_z(np.array([cuts.size]), 1)
-        extents = _with_z(cuts.selection.version.shapes[cuts.rows], 1)
+        origins, size = cuts.corners, with_z(np.array([cuts.size]), 1)
+        extents = with_z(cuts.selection.version.shapes[cuts.rows], 1)
         in_voxels, physical = self._longest
         margins = np.maximum(in_voxels, physical / self.spacings[cuts.items]) * reach + 0.5
         spans = np.column_stack([self.start[cuts.items], self.start[cuts.items + 1]])
@@ -94,10 +93,6 @@ class Particles:
         coords, radii = self.coords[found] - origins[boxes], self.radii(cuts.items[boxes], classes)
         low, high = np.maximum(-origins, 0), np.minimum(extents - origins, size)
         return Nearby(start, coords, classes, radii, low, high, self.spacings[cuts.items])
-
-
-def _with_z(rows: NDArray[Any], z: float) -> NDArray[Any]:
-    return rows if rows.shape[1] == 3 else np.column_stack([np.full(len(rows), z, rows.dtype), rows])
 
 
 def _radii(selection: Selection, present: list[int], radius: Radius | None) -> dict[int, Length]:
@@ -135,7 +130,7 @@ def _spacings(selection: Selection, needed: NDArray[np.bool_]) -> Floats:
             f"{selection.version.root}: the voxel size of {selection.names(needed & ~known)} is unknown, so a radius "
             "needs to be in voxels, such as radius='6vox'; or prepare the dataset with `spacing`"
         )
-    return _with_z(np.where(known[:, None], spacings, 1.0), 1)
+    return with_z(np.where(known[:, None], spacings, 1.0), 1)
 
 
 @kernel

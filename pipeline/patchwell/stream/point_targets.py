@@ -10,6 +10,7 @@ from patchwell.errors import OptionError
 from patchwell.geometry import triple
 from patchwell.grid import whole_number
 from patchwell.points import nearest_voxels
+from patchwell.store.slabs import clear
 from patchwell.store.versions import Version
 from patchwell.stream.cuts import Batch, Cuts
 from patchwell.stream.painting import HEATMAP_REACH, paint_heatmaps, paint_spheres
@@ -26,7 +27,7 @@ class Spheres:
 
     def make(self, cuts: Cuts) -> Batch:
         (array, canvas), near = cuts.canvas("target", None, self.dtype), self.particles.near(cuts, 1)
-        array.reshape(-1).view(np.uint8).fill(0)
+        clear(array)
         paint_spheres(
             near.start,
             near.coords,
@@ -48,7 +49,7 @@ class Heatmaps:
     def make(self, cuts: Cuts) -> Batch:
         array, canvas = cuts.canvas("target", max(self.particles.class_count - 1, 1), np.float32)
         near = self.particles.near(cuts, HEATMAP_REACH)
-        array.reshape(-1).view(np.uint8).fill(0)
+        clear(array)
         paint_heatmaps(
             near.start, near.coords, near.classes, near.radii, near.low, near.high, canvas.frames, canvas.flat
         )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from patchwell.errors import OptionError
+from patchwell.store.slabs import clear
 from patchwell.store.voxels import AS_STORED
 from patchwell.stream.arguments import one_of, only_for
 from patchwell.stream.cuts import Batch, Cuts
@@ -33,8 +34,9 @@ class Masks:
     dtype: np.dtype[Any]
 
     def make(self, cuts: Cuts) -> Batch:
-        (array, canvas), selection = cuts.canvas("target", None, self.dtype), cuts.selection
-        selection.reader.read(cuts.places(selection.version.masks), cuts.corners, [AS_STORED] * len(array), canvas)
+        (array, canvas), masks = cuts.canvas("target", None, self.dtype), cuts.places(cuts.selection.version.masks)
+        clear(array)
+        cuts.read(masks, [AS_STORED] * len(masks), canvas)
         return {"target": array}
 
 
