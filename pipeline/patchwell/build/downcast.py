@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.compiled import kernel
+from patchwell.compiled import LANES, kernel
 from patchwell.options import Options
 from patchwell.quantiles import Floats
 from patchwell.sources.header import UnreadableError
@@ -188,11 +188,10 @@ def encode(values: NDArray[Any], encoding: Encoding) -> tuple[NDArray[Any], Floa
                 with np.errstate(over="ignore", invalid="ignore"):  # Overflow shows as an infinite error.
                     codes[:] = source
                     errors = np.where(np.isfinite(source), codes.astype(np.float64) - source, 0)
+                squared_errors[channel] += np.einsum("i,i", errors, errors)
             else:
-                errors = np.empty(len(source))
                 least, most = _RANGES[encoding.dtype]
-                _quantise(source, scale, offset, float(least), float(most), codes, errors)
-            squared_errors[channel] += np.einsum("i,i", errors, errors)
+                squared_errors[channel] += _quantise(source, scale, offset, float(least), float(most), codes)
     return stored.reshape(values.shape), squared_errors
 
 
@@ -204,14 +203,16 @@ def _quantise(
     first: float,
     last: float,
     codes: NDArray[np.integer[Any]],
-    errors: Floats,
-) -> None:
-    inverse = 1 / scale
-    for at in range(len(values)):
-        value = np.float64(values[at])
-        code = np.rint((value - offset) * inverse)
-        code = first if code < first else last if code > last else code
-        codes[at] = code
-        # Decoded as a reader does it, at the source's precision. float64's own last digit is no error.
-        error = values.dtype.type(code * scale + offset) - value
-        errors[at] = error if abs(error) > _FLOAT64_STEP * abs(value) else 0.0
+) -> float:
+    """Returns the summed squared error."""
+    inverse, squares = 1 / scale, np.zeros(LANES)
+    for start in range(0, len(values), LANES):
+        for lane in range(min(LANES, len(values) - start)):
+            value = np.float64(values[np.uint64(start + lane)])
+            code = np.rint((value - offset) * inverse)
+            code = first if code < first else last if code > last else code
+            codes[np.uint64(start + lane)] = code
+            # Decoded as a reader does it, at the source's precision. float64's own last digit is no error.
+            error = values.dtype.type(code * scale + offset) - value
+            squares[lane] += error * error if abs(error) > _FLOAT64_STEP * abs(value) else 0.0
+    return float(squares.sum())

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from patchwell.build.blocks import Blocks
 from patchwell.build.downcast import as_floats
-from patchwell.compiled import kernel
+from patchwell.compiled import LANES, kernel
 from patchwell.geometry import Box, triple
 from patchwell.quantiles import Floats, Quantiles
 
@@ -131,20 +131,29 @@ def _merge(one: Survey, other: Survey) -> Survey:
 def _accumulate(
     values: NDArray[np.floating[Any]], centre: float, totals: Floats, histogram: NDArray[np.uint32]
 ) -> None:
-    total, squares, low, high = 0.0, 0.0, totals[2], totals[3]
-    for stored in values:
-        value = np.float64(stored)
-        if not low <= value <= high:  # Rare, so the common case pays for no other test.
-            if not math.isfinite(value):
-                continue
-            low, high = min(low, value), max(high, value)
-        distance = value - centre
-        total += distance
-        squares += distance * distance
-        histogram[np.uint64(np.float32(distance).view(np.uint32) >> DROPPED_BITS)] += 1
-    totals[0] += total
-    totals[1] += squares
-    totals[2], totals[3] = low, high
+    """Only the counting is done value by value. What isn't finite counts as the centre, and is then taken off again."""
+    sums, squares, bins = np.zeros(LANES), np.zeros(LANES), np.empty(LANES, np.uint32)
+    lows, highs = np.full(LANES, np.inf, values.dtype), np.full(LANES, -np.inf, values.dtype)
+    left_out = np.zeros(LANES, np.uint32)
+    for start in range(0, len(values), LANES):
+        lanes = min(LANES, len(values) - start)
+        for lane in range(lanes):
+            value = values[np.uint64(start + lane)]
+            is_finite = abs(value) < np.inf
+            lows[lane] = value if is_finite & (value < lows[lane]) else lows[lane]
+            highs[lane] = value if is_finite & (value > highs[lane]) else highs[lane]
+            distance = np.float64(value) - centre if is_finite else 0.0
+            sums[lane] += distance
+            squares[lane] += distance * distance
+            left_out[lane] += not is_finite
+            bins[lane] = np.float32(distance).view(np.uint32) >> DROPPED_BITS
+        for lane in range(lanes):
+            histogram[bins[lane]] += 1
+    for lane in range(LANES):
+        totals[0] += sums[lane]
+        totals[1] += squares[lane]
+        totals[2], totals[3] = min(totals[2], lows[lane]), max(totals[3], highs[lane])
+        histogram[0] -= left_out[lane]
 
 
 @kernel

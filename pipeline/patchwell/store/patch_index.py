@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from patchwell.geometry import Box, Triple, ceil_div, round_up, triple
 from patchwell.grid import Grid
 from patchwell.points import inside, nearest_voxels
-from patchwell.store.counting import count_in_patches
+from patchwell.store.counting import count_above, count_in_patches
 from patchwell.store.images import Image
 from patchwell.store.layout import Layout
 from patchwell.store.parts import Part
@@ -112,14 +112,13 @@ def _boxes(part: Part, extent: Triple, number: int) -> Sequence[Box]:
 
 def _tally_box(reader: VoxelReader, part: Part, item: int, row: int, extent: Triple, box: Box, grid: Grid) -> Tally:
     if part.storage.is_mask:
-        ids = reader.class_ids(part, row, box)
+        count = partial(count_in_patches, reader.class_ids(part, row, box))
     else:
-        thresholds = part.column("threshold")[row].astype(np.float32)
-        ids = np.logical_or.reduce(reader.values(part, row, box) > thresholds[:, None, None, None]).astype(np.int32)
+        count = partial(count_above, reader.values(part, row, box), part.column("threshold")[row].astype(np.float32))
 
     def counted(grid: Grid, extent: Triple) -> Integers:
         starts, first, steps = _touching(grid, extent, box)
-        found = count_in_patches(ids, starts, triple(grid.size))
+        found = count(starts, triple(grid.size))
         found[:, 2] = first + found[:, :3] @ steps
         found[:, 1] = item
         return found[:, 1:]
