@@ -6,15 +6,12 @@ import logging
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from patchwell.errors import OptionError, PatchwellError
-from patchwell.options import Options
 from patchwell.paths import absolute_path, located
-from patchwell.recipes import Recipe, read_recipe
-from patchwell_flows.credentials import refuse_any_credentials
 from patchwell_flows.display import (
     ITEMS_LISTED,
     closing_summary,
@@ -24,7 +21,7 @@ from patchwell_flows.display import (
     pruned_text,
     verdict_text,
 )
-from patchwell_flows.flags import options_from, with_option_flags
+from patchwell_flows.flags import OptionFlags, options_from
 from patchwell_flows.server import configured_api
 
 app = typer.Typer(
@@ -39,9 +36,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 Dataset = Annotated[str, typer.Argument(metavar="DATASET", help="A prepared dataset: a folder or a URL.")]
 
 
-@app.command()
-@with_option_flags
+@app.command(cls=OptionFlags)
 def prepare(
+    context: typer.Context,
     source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", help="A file, folder, glob or URL.")] = None,
     output: Annotated[str | None, typer.Argument(metavar="[OUTPUT]", help="The dataset to make or update.")] = None,
     config: Annotated[
@@ -54,12 +51,15 @@ def prepare(
     prefect: Annotated[
         bool, typer.Option("--prefect", help="Run as a Prefect flow even with no API configured.")
     ] = False,
-    **flags: Any,
 ) -> None:
     """Convert SOURCE into the dataset OUTPUT. A rerun converts only what has changed."""
+    from patchwell.options import Options
+    from patchwell.recipes import Recipe, read_recipe
+    from patchwell_flows.credentials import refuse_any_credentials
+
     refuse_any_credentials(source, output)
     recipe = read_recipe(config) if config else Recipe(Options())
-    options = options_from(flags, recipe.options)
+    options = options_from(context, recipe.options)
     if source is not None and output is None:
         raise OptionError("give both SOURCE and OUTPUT, or neither and a recipe that has them")
     source, output = recipe.source if source is None else source, recipe.output if output is None else output
@@ -122,6 +122,8 @@ def serve(
     ] = None,
 ) -> None:
     """Offer the flows as Prefect deployments and run the recipes on their schedules, until Ctrl-C."""
+    from patchwell.recipes import read_recipe
+
     read = {absolute_path(file): read_recipe(file) for file in recipes or []}
     from patchwell_flows import serving
 
