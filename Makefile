@@ -1,8 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench lock
+# Tests and benchmarks start many processes, and each would compile every module that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench bench-scale lock
 
 demo: $(VENV)/.runtime
 	$(BIN)/patchwell demo
@@ -17,10 +21,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.runtime
-	$(BIN)/python benchmarks/tomograms.py
-	$(BIN)/python benchmarks/stacks.py
+bench: $(PEERS)/.peers
+	cd benchmarks && $(abspath $(PEERS))/bin/python -m peers --chart ../docs/performance.png $(ARGS)
+
+bench-scale: $(VENV)/.runtime
+	$(BIN)/python benchmarks/conversion_memory.py
 	$(BIN)/python benchmarks/updates.py
+	$(BIN)/python benchmarks/stacks.py
 
 # Resolves afresh, so run it with the oldest Python supported: its pins then suit the newer ones too.
 # Local version labels are cut, since they name a build that an index may not have.
@@ -44,3 +51,10 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Patchwell and its development tools into $(VENV); this takes a few minutes."
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@ $(VENV)/.runtime
+
+# LitData asks for torchvision, which it doesn't need here and which has to match torch's build.
+$(PEERS)/.peers: pyproject.toml constraints.txt benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[s3]' --requirement benchmarks/peers/requirements.txt
+	$(PEERS)/bin/pip install --quiet --no-compile --no-deps litdata==0.2.76
+	touch $@

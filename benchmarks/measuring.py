@@ -39,6 +39,11 @@ def warm(folder: Path) -> None:
                 pass
 
 
+def process_figure(file: str, name: str) -> int:
+    """One of this process's figures in /proc, such as `VmHWM` of `status`, in the kernel's unit."""
+    return int(Path("/proc/self", file).read_text().split(f"\n{name}:")[1].split()[0])
+
+
 def run_patchwell(*arguments: object) -> Run:
     """Run the command in a process of its own."""
     # The child reports its own high-water mark: the one in `getrusage` starts at the parent's.

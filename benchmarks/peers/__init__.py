@@ -1,0 +1,1 @@
+"""Patchwell beside its peers. Run it with `python -m peers` in `benchmarks/`."""

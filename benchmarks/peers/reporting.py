@@ -1,0 +1,105 @@
+"""The results as Markdown tables, verdicts and a chart."""
+
+import math
+from pathlib import Path
+from statistics import median
+
+from measuring import verdict
+from patchwell.units import format_bytes
+from peers.processes import Timing
+from peers.racing import Result
+from peers.rows import Row
+
+_MOST_READ = 2.5
+
+
+def _table(head: list[str], rows: list[list[str]]) -> None:
+    print("\n".join(f"| {' | '.join(cells)} |" for cells in [head, ["---"] * len(head), *rows]), end="\n\n")
+
+
+def _size(count: float) -> str:
+    return format_bytes(count) if count else ""
+
+
+def report_race(row: Row, results: list[Result]) -> list[bool]:
+    print(f"\n### {row.title}\n")
+    cells = [
+        [one.name, f"{median(one.rates):,.0f}", f"{min(one.rates):,.0f} to {max(one.rates):,.0f}"]
+        + [_size(size) for size in (one.peak_bytes, one.private_bytes, one.disk_bytes)]
+        + [_size(median(one.read_bytes))] * row.work.cold
+        for one in results
+    ]
+    _table(["Reader", "A second", "Spread", "Peak", "Private", "On disk"] + ["Read a patch"] * row.work.cold, cells)
+    ours, best = results[0], max((one for one in results if one.is_peer), key=lambda one: median(one.rates))
+    ratio = median(ours.rates) / median(best.rates)
+    verdicts = [verdict(row.title, f"{ratio:.2f}× {best.name}", f"{row.target:g}×", ratio >= row.target)]
+    if not results[-1].disk_bytes:
+        print(f"        That is {median(ours.rates) / median(results[-1].rates):.0%} of {results[-1].name}.")
+    if row.key == "cold96":
+        share = median(ours.read_bytes) / (2 * math.prod(row.work.size))
+        verdicts.append(
+            verdict("Bytes read", f"{share:.2f}× the patch's", f"{_MOST_READ}× at most", share <= _MOST_READ)
+        )
+    return verdicts
+
+
+def _report_timings(title: str, timings: list[Timing]) -> list[float]:
+    print(f"\n### {title}\n")
+    cells = [
+        [
+            one.name,
+            f"{median(one.seconds):.2f}",
+            f"{min(one.seconds):.2f} to {max(one.seconds):.2f}",
+            *map(_size, (one.peak_bytes, one.disk_bytes)),
+        ]
+        for one in timings
+    ]
+    _table(["Command", "Seconds", "Spread", "Peak", "On disk"], cells)
+    return [median(one.seconds) for one in timings]
+
+
+def report_converting(timings: list[Timing]) -> list[bool]:
+    ours, dask, _, copy = _report_timings("Converting the seven tomograms", timings)
+    return [
+        verdict("Converting", f"{dask / ours:.2f}× as fast as dask.array", "3×", dask >= 3 * ours),
+        verdict("Converting", f"{ours / copy:.2f}× the time of the copy", "2.5× at most", ours <= 2.5 * copy),
+    ]
+
+
+def report_starting(timings: list[Timing]) -> list[bool]:
+    ours, numpy, batch = _report_timings("Start-up", timings)
+    return [
+        verdict("patchwell --help", f"{ours / numpy:.2f}× `import numpy`", "3× at most", ours <= 3 * numpy),
+        verdict("The first batch", f"{batch:.2f} s", "2 s at most", batch <= 2),
+    ]
+
+
+def draw(races: list[tuple[Row, list[Result]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    lines = -(-len(races) // 2)
+    heights = [max(len(results) for _, results in races[2 * at : 2 * at + 2]) + 1 for at in range(lines)]
+    figure = Figure(figsize=(12, 0.27 * sum(heights) + 0.5), layout="constrained")
+    axes = figure.subplots(lines, 2, squeeze=False, height_ratios=heights).ravel()
+    for panel in axes[len(races) :]:
+        panel.remove()
+    for panel, (row, results) in zip(axes, races, strict=False):
+        shown = sorted((one for one in results if one.disk_bytes), key=lambda one: median(one.rates))
+        rates = [median(one.rates) for one in shown]
+        spread = list(
+            zip(
+                *((median(one.rates) - min(one.rates), max(one.rates) - median(one.rates)) for one in shown),
+                strict=True,
+            )
+        )
+        colours = ["#1f6feb" if one.name.startswith("Patchwell") else "#afb8c1" for one in shown]
+        bars = panel.barh([one.name for one in shown], rates, xerr=spread, color=colours, error_kw={"linewidth": 0.8})
+        panel.bar_label(bars, [f" {rate:,.0f}" for rate in rates], fontsize=9)
+        panel.set_title(row.title.replace("`", ""), loc="left", fontsize=10, fontweight="bold")
+        panel.set(xticks=[], xlim=(0, 1.18 * max(max(one.rates) for one in shown)))
+        panel.tick_params(left=False, labelsize=9)
+        panel.spines[:].set_visible(False)
+    figure.suptitle(
+        "Samples a second on one core unless stated: the median, with the range over the rounds", fontsize=10
+    )
+    figure.savefig(path, dpi=90)
