@@ -93,8 +93,8 @@ def hdf5_stack(scratch: Path, work: Work):
 def litdata_stack(scratch: Path, work: Work):
     from litdata import StreamingDataset
 
-    # In its own order, chunk by chunk, which is what it is made for. It is far slower in ours.
-    dataset = StreamingDataset(str(data.litdata_stack(scratch)), shuffle=True)
+    # In its own order, chunk by chunk. By default it would decode dozens of neighbours for each row.
+    dataset = StreamingDataset(str(data.litdata_stack(scratch)), shuffle=True, batch_decode=0)
     rows, images = (
         (row for _ in itertools.count() for row in dataset),
         np.empty((work.batch, 1, *work.size), np.float32),
@@ -136,7 +136,7 @@ def pillow(scratch: Path, work: Work):
 def litdata_photos(scratch: Path, work: Work):
     from litdata import StreamingDataset
 
-    rows = StreamingDataset(str(data.litdata_photos(scratch)))
+    rows = StreamingDataset(str(data.litdata_photos(scratch)), batch_decode=0)
     return _decoding(scratch, work, lambda item: io.BytesIO(rows[item]["jpeg"]))
 
 
