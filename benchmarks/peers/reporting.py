@@ -33,8 +33,8 @@ def report_race(row: Row, results: list[Result]) -> list[bool]:
     ours, best = results[0], max((one for one in results if one.is_peer), key=lambda one: median(one.rates))
     ratio = median(ours.rates) / median(best.rates)
     verdicts = [verdict(row.title, f"{ratio:.2f}× {best.name}", f"{row.target:g}×", ratio >= row.target)]
-    if not results[-1].disk_bytes:
-        print(f"        That is {median(ours.rates) / median(results[-1].rates):.0%} of {results[-1].name}.")
+    for limit in (one for one in results if not one.disk_bytes):
+        print(f"        That is {median(ours.rates) / median(limit.rates):.0%} of {limit.name}.")
     if row.key == "cold96":
         share = median(ours.read_bytes) / (2 * math.prod(row.work.size))
         verdicts.append(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from peers import data, images, volumes
-from peers.work import Work, filling_alone, patchwell
+from peers.work import Work, copying_alone, filling_alone, patchwell
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Row:
 
 
 MAPPED = Reader("mrcfile.mmap + NumPy", volumes.mapped, (data.tomograms,))
+COPY = Reader("copying as many bytes", copying_alone, (), is_peer=False)
 BLOSC2 = Reader("blosc2, as nnU-Net", volumes.blosc2, (data.blosc2_store,), steps=2)
 
 
@@ -59,6 +60,7 @@ def _warm(side: int, steps: int) -> Row:
         Reader("MONAI PersistentDataset", volumes.monai_persistent, (data.monai_cache,), steps=1),
         Reader("MONAI CacheDataset", volumes.monai_cached, (data.tomograms,)),
         Reader("TorchIO Queue", volumes.torchio_queue, (data.tomograms,), steps=8),
+        COPY,
         Reader("filling the output alone", filling_alone, (), is_peer=False),
     ]
     return Row(f"warm{side}", f"Random {side}³ patches", work, readers, 2, rounds=5)
@@ -101,6 +103,7 @@ def _rows() -> list[Row]:
         Reader("np.load, mapped float64", images.mapped_stack, (data.stack,)),
         Reader("h5py, float32", images.hdf5_stack, (data.hdf5_stack,)),
         Reader("LitData, float32", images.litdata_stack, (data.litdata_stack,)),
+        COPY,
     ]
     threads = [
         replace(_ours(large, "Patchwell, two threads", threads=2), cores=2),

@@ -1,5 +1,6 @@
 """What the readers of one row are to deliver, and Patchwell as one of them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -77,3 +78,13 @@ def filling_alone(scratch: Path, work: Work):
 
     images = np.ones((2, work.batch, 1, *work.size), np.float32)
     return lambda order: ({"zeros": clear(images[at % 2])} for at in range(len(order.batches)))
+
+
+def copying_alone(scratch: Path, work: Work):
+    """The memory's limit: a straight copy that moves 6 bytes a value, as reading uint16 and writing float32 does."""
+    length = 3 * work.batch * math.prod(work.size)
+    # Far more than the processor's cache holds.
+    source, target = np.ones((2**30 // length, length), np.uint8), np.ones((2, length), np.uint8)
+    return lambda order: (
+        {"copy": np.copyto(target[at % 2], source[at % len(source)])} for at in range(len(order.batches))
+    )
