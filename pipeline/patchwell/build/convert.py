@@ -12,7 +12,7 @@ from patchwell.build.cluster import start_workers
 from patchwell.build.compact import compact
 from patchwell.build.failures import Failure, Failures
 from patchwell.build.faults import bad_ones, blaming, distinct_messages, nothing_usable, one_error
-from patchwell.build.imaging import USUAL_PASSES, ImageConversion
+from patchwell.build.imaging import USUAL_PASSES, write_image
 from patchwell.build.index_grid import index_grid
 from patchwell.build.items import Flags, compression_of
 from patchwell.build.jobs import Job, make_jobs, readable, run_jobs
@@ -125,7 +125,7 @@ class _Conversion:
             folder = new_part(plan.output, item, key)
             blocks, compression = Blocks.within(plan.share, source), compression_of(source, role, plan.options)
             with blaming(source):
-                image = ImageConversion(folder, blocks, compression, plan.options, self.workers).run(key)
+                image = write_image(folder, blocks, key, compression, plan.options, self.workers)
         else:
             stored, _ = self.stored[at]
             assert isinstance(stored, Image)

@@ -1,7 +1,7 @@
 """Converting an item that has a part of its own, in passes over its shards."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import itertools
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,63 +24,69 @@ from patchwell.store.storage import Storage
 USUAL_PASSES = 2
 
 
-class ImageConversion:
-    def __init__(self, folder: Location, blocks: Blocks, compression: str, options: Options, workers: Workers) -> None:
-        self._folder, self._blocks, self._compression = folder, blocks, compression
-        self._options, self._workers = options, workers
-        self._passes = 0
+@dataclass(frozen=True, eq=False)
+class Surveyed:
+    # With the bounds to clip at.
+    blocks: Blocks
+    measured: Measured
+    quantiles: list[Quantiles]
 
-    def run(self, key: int) -> Written:
-        source = self._blocks.source
-        surveys, quantiles = self._survey(self._workers.once(partial(sample_centres, self._blocks)))
-        if self._options.clip:
-            bounds = np.array([channel.percentile(self._options.clip) for channel in quantiles])
-            self._blocks = replace(self._blocks, bounds=as_bounds(bounds, source.dtype))
-            surveys, quantiles = self._survey(list(map(_median, surveys, quantiles)))
-        thinned = [channel.thinned() for channel in quantiles]
-        measured = self._measured(surveys, quantiles, thinned)
-        (array, shards), figures = downcast(source, measured, self._options, self._write)
-        affine = source.traits.affine
-        fields = origin_of(source, key).fields() | figures.fields()
-        fields["affine"] = source.regrid.affine(affine) if affine and source.regrid else affine
-        return Written(array, shards, fields, thinned)
 
-    def _survey(self, centres: list[float]) -> tuple[list[Survey], list[Quantiles]]:
-        for _ in range(3):
-            task = self._next_pass(partial(survey_shard, self._blocks, centres))
-            surveys = self._workers.merged(task, self._blocks.layout.shards, merge_surveys)
-            check_values([max(-one.low, one.high) for one in surveys] if all(one.count for one in surveys) else None)
-            quantiles = [survey.quantiles() for survey in surveys]
-            medians = list(map(_median, surveys, quantiles))
-            reaches = [CENTRE_REACH * channel.core_std() for channel in quantiles]
-            if (np.abs(np.subtract(medians, centres)) <= reaches).all():
-                break
-            centres = medians  # The sample misled, as one from a masked region does.
-        return surveys, quantiles
+def survey_image(blocks: Blocks, percentiles: tuple[float, float] | None, workers: Workers) -> Surveyed:
+    """The figures of an item once it is clipped at any `percentiles`."""
+    centres = workers.once(partial(sample_centres, blocks))
+    surveys, quantiles = _survey(blocks, centres, workers, is_first=True)
+    if percentiles:
+        bounds = np.array([channel.percentile(percentiles) for channel in quantiles])
+        blocks = replace(blocks, bounds=as_bounds(bounds, blocks.source.dtype))
+        surveys, quantiles = _survey(blocks, list(map(_median, surveys, quantiles)), workers, is_first=False)
+    thinned = [channel.thinned() for channel in quantiles]
+    count = np.array([survey.count for survey in surveys], np.int64)
+    mean, std, low, high = np.array([(one.mean, one.std, one.low, one.high) for one in surveys]).T
+    core, bulk = np.array([(channel.core_std(), channel.bulk_std()) for channel in quantiles]).T
+    # From the stored knots, so that `stats.percentile` gives just the figures that the index went by.
+    dark, bright = np.array([channel.percentile([2, 98]) for channel in thinned]).T
+    moments = Moments(count, blocks.layout.voxels - count, mean, std, low, high)
+    whole, by_255 = all(one.whole for one in surveys), all(one.by_255 for one in surveys)
+    return Surveyed(blocks, Measured(moments, whole, by_255, core, bulk, dark, bright), thinned)
 
-    def _measured(self, surveys: list[Survey], quantiles: list[Quantiles], thinned: list[Quantiles]) -> Measured:
-        count = np.array([survey.count for survey in surveys], np.int64)
-        mean, std, low, high = np.array([(one.mean, one.std, one.low, one.high) for one in surveys]).T
-        core, bulk = np.array([(channel.core_std(), channel.bulk_std()) for channel in quantiles]).T
-        # From the stored knots, so that `stats.percentile` gives just the figures that the index went by.
-        dark, bright = np.array([channel.percentile([2, 98]) for channel in thinned]).T
-        moments = Moments(count, self._blocks.layout.voxels - count, mean, std, low, high)
-        whole, by_255 = all(one.whole for one in surveys), all(one.by_255 for one in surveys)
-        return Measured(moments, whole, by_255, core, bulk, dark, bright)
 
-    def _write(self, encoding: Encoding) -> tuple[tuple[ShardedArray, tuple[ShardRecord, ...]], Floats]:
-        layout, ndim = self._blocks.layout, self._blocks.source.geometry.ndim
-        storage = Storage(ndim, layout.channels, encoding.dtype, layout.chunk, self._compression)
-        array = ShardedArray(self._folder, storage, layout)
-        task = self._next_pass(partial(_encode_shard, array, self._blocks, encoding))
-        shards, squared_errors = zip(*self._workers.each_shard(task, layout.shards), strict=True)
+def _survey(
+    blocks: Blocks, centres: list[float], workers: Workers, is_first: bool
+) -> tuple[list[Survey], list[Quantiles]]:
+    for attempt in range(3):
+        if attempt or not is_first:
+            workers.meter.add(total=blocks.layout.voxels)
+        surveys = workers.merged(partial(survey_shard, blocks, centres), blocks.layout.shards, merge_surveys)
+        check_values([max(-one.low, one.high) for one in surveys] if all(one.count for one in surveys) else None)
+        quantiles = [survey.quantiles() for survey in surveys]
+        medians = list(map(_median, surveys, quantiles))
+        reaches = [CENTRE_REACH * channel.core_std() for channel in quantiles]
+        if (np.abs(np.subtract(medians, centres)) <= reaches).all():
+            break
+        centres = medians  # The sample misled, as one from a masked region does.
+    return surveys, quantiles
+
+
+def write_image(
+    folder: Location, blocks: Blocks, key: int, compression: str, options: Options, workers: Workers
+) -> Written:
+    source, layout, attempts = blocks.source, blocks.layout, itertools.count()
+    surveyed = survey_image(blocks, options.clip, workers)
+
+    def write(encoding: Encoding) -> tuple[tuple[ShardedArray, tuple[ShardRecord, ...]], Floats]:
+        if next(attempts):
+            workers.meter.add(total=layout.voxels)
+        storage = Storage(source.geometry.ndim, layout.channels, encoding.dtype, layout.chunk, compression)
+        array = ShardedArray(folder, storage, layout)
+        task = partial(_encode_shard, array, surveyed.blocks, encoding)
+        shards, squared_errors = zip(*workers.each_shard(task, layout.shards), strict=True)
         return (array, shards), np.sum(squared_errors, axis=0)
 
-    def _next_pass(self, task: Callable[[int], Any]) -> Callable[[int], Any]:
-        self._passes += 1
-        if self._passes > USUAL_PASSES:
-            self._workers.meter.add(total=self._blocks.layout.voxels)
-        return task
+    (array, shards), figures = downcast(source, surveyed.measured, options, write)
+    affine, fields = source.traits.affine, origin_of(source, key).fields() | figures.fields()
+    fields["affine"] = source.regrid.affine(affine) if affine and source.regrid else affine
+    return Written(array, shards, fields, surveyed.quantiles)
 
 
 def _encode_shard(array: ShardedArray, blocks: Blocks, encoding: Encoding, number: int) -> tuple[ShardRecord, Floats]:

@@ -90,7 +90,15 @@ def compression_of(source: Source, role: str, options: Options) -> str:
 
 
 def origin_of(source: Source, key: int) -> Origin:
-    return Origin(key, source.fingerprint >> 1, source.size, source.geometry)
+    return Origin(
+        key, source.fingerprint >> 1, source.size, source.geometry, _source_grid(source.native, source.regrid)
+    )
+
+
+@lru_cache(maxsize=256)
+def _source_grid(native: Geometry, regrid: Regrid | None) -> NDArray[np.float64]:
+    mapping = (regrid.steps, regrid.shifts) if regrid else ((1, 1, 1), (0, 0, 0))
+    return np.array([native.extent, *mapping], np.float64)[:, -native.ndim :]
 
 
 def mask_key(source_key: int, ids: MaskIds) -> int:

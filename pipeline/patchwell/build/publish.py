@@ -23,6 +23,8 @@ from patchwell.store.ragged import Integers
 from patchwell.store.versions import Version
 from patchwell.wording import counted, some
 
+_READING = {"axes", "key", "spacing", "resample", "resize", "clip"}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -47,6 +49,7 @@ def publish(plan: Plan, converted: Converted, index: VoxelIndex) -> Outcome:
     contents = Contents(
         source=str(plan.source),
         options=plan.settings.to_store,
+        reading=plan.options.model_dump(mode="json", include=_READING, exclude_none=True),
         layout=layout.name if layout else None,
         ids=ids,
         files=[_file(member, previous) for member in members],

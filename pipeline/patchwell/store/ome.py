@@ -22,24 +22,28 @@ def stored_axes(storage: Storage, channel: Value, spatial: Sequence[Value]) -> l
     return ([channel] if storage.channels > 1 else []) + list(spatial[-storage.ndim :])
 
 
+def image_attributes(name: str, spacing: Spacing | None, ndim: int, *, has_channels: bool) -> dict[str, Any]:
+    """Of an image of one level."""
+    unit = {"unit": SI_NAMES.get(spacing.unit, spacing.unit)} if spacing and spacing.unit else {}
+    axes = [{"name": "c", "type": "channel"}] * has_channels
+    axes += [{"name": axis, "type": "space", **unit} for axis in "zyx"[-ndim:]]
+    scale = [1.0] * has_channels + list(spacing.sizes if spacing else [1.0] * ndim)
+    level = {"path": LEVEL, "coordinateTransformations": [{"type": "scale", "scale": scale}]}
+    return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": [level]}]}
+
+
 def write_image_metadata(
     folder: Location, name: str, spacing: Spacing | None, layout: Layout, storage: Storage
 ) -> None:
-    unit = {"unit": SI_NAMES.get(spacing.unit, spacing.unit)} if spacing and spacing.unit else {}
-    axes = stored_axes(
-        storage, {"name": "c", "type": "channel"}, [{"name": axis, "type": "space", **unit} for axis in "zyx"]
-    )
     metadata = array_metadata(
         stored_axes(storage, storage.channels, layout.extent),
         storage.dtype,
         stored_axes(storage, storage.channels, layout.shard),
         storage.codec(stored_axes(storage, 1, layout.chunk)),
-        dimension_names=[axis["name"] for axis in axes],
+        dimension_names=stored_axes(storage, "c", "zyx"),
     )
     write_file(folder / LEVEL / METADATA, metadata)
-    scale = stored_axes(storage, 1.0, spacing.sizes if spacing else (1.0, 1.0, 1.0))
-    level = {"path": LEVEL, "coordinateTransformations": [{"type": "scale", "scale": scale}]}
-    ome: dict[str, Any] = {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": [level]}]}
+    ome = image_attributes(name, spacing, storage.ndim, has_channels=storage.channels > 1)
     if storage.is_mask:
         ome["image-label"] = {"source": {"image": "../../"}}
         write_group(folder.parent, {"ome": {"version": "0.5", "labels": [folder.name]}})

@@ -34,6 +34,8 @@ class Contents:
 
     source: str
     options: dict[str, Any]
+    # Those that shape voxels, also where a layout set them.
+    reading: dict[str, Any]
     layout: str | None
     ids: Sequence[str]
     # Paths below SOURCE.
@@ -92,6 +94,7 @@ def _attributes(contents: Contents, columns: Columns) -> dict[str, Any]:
         "tables": sorted({name.partition("/")[0] for name in columns}),
         "source": contents.source,
         "options": contents.options,
+        "reading": contents.reading,
         "layout": contents.layout,
         "classes": contents.classes,
         "label_classes": contents.label_classes,

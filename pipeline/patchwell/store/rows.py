@@ -44,6 +44,8 @@ class Origin:
     fingerprint: int
     source_bytes: int
     geometry: Geometry
+    # The source's own shape, then steps and shifts: voxel `i` lies at its coordinate `i * step + shift`.
+    source_grid: Floats
 
     def fields(self) -> Fields:
         ndim, spacing = self.geometry.ndim, self.geometry.spacing
@@ -53,6 +55,7 @@ class Origin:
             "source_bytes": self.source_bytes,
             "shape": self.geometry.shape,
             "spacing": tuple(map(float, spacing.sizes)) if spacing else (0.0,) * ndim,
+            "source_grid": self.source_grid,
             "unit": UNITS.index(spacing and spacing.unit),
         }
 

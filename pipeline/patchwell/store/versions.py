@@ -61,6 +61,7 @@ class Version:
             self.tables: list[str] = attributes["tables"]
             self.source: str = attributes["source"]
             self.options: dict[str, Any] = attributes["options"]
+            self.reading: dict[str, Any] = attributes["reading"]
             self.layout: str | None = attributes["layout"]
             self.classes: tuple[str, ...] = tuple(attributes["classes"])
             self.label_classes: tuple[str, ...] = tuple(attributes["label_classes"])
