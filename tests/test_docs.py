@@ -7,7 +7,10 @@ import patchwell as pw
 from patchwell.tools.simulate import simulate_tomograms
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("preparing", "streaming", "training", "frameworks", "format"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("preparing", "streaming", "training", "frameworks", "predicting", "format")),
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

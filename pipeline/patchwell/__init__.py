@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from patchwell.stream.dataset import Dataset
     from patchwell.stream.item import Item
     from patchwell.stream.patches import Patches
+    from patchwell.stream.preprocessing import Preprocessing
+    from patchwell.tools.predict import predict
+    from patchwell.tools.scan import Scan, ScannedItem, scan
 
 __all__ = [
     "Augment",
@@ -29,10 +32,15 @@ __all__ = [
     "Patches",
     "PatchwellError",
     "Points",
+    "Preprocessing",
+    "Scan",
+    "ScannedItem",
     "SourceError",
     "Stats",
     "open",
+    "predict",
     "prepare",
+    "scan",
 ]
 
 # Loaded on first use, so that `patchwell --help` doesn't wait for numba.
@@ -45,9 +53,14 @@ _HOMES = {
     "Options": "options",
     "Patches": "stream.patches",
     "Points": "points",
+    "Preprocessing": "stream.preprocessing",
+    "Scan": "tools.scan",
+    "ScannedItem": "tools.scan",
     "Stats": "stats",
     "open": "api",
+    "predict": "tools.predict",
     "prepare": "api",
+    "scan": "tools.scan",
 }
 
 if not TYPE_CHECKING:

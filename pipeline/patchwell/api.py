@@ -54,17 +54,21 @@ def _bytes(name: str, size: int | str) -> int:
         raise OptionError(f"{name}={size!r}: {error}") from None
 
 
-def prepare(source: StrPath, output: StrPath, **options: Any) -> Dataset:
+def prepare(source: StrPath, output: StrPath, *, config: StrPath | None = None, **options: Any) -> Dataset:
     """Convert a file, folder, glob or URL into the dataset `output`, and open it.
 
-    The keyword arguments are the fields of `Options`. What deserves a look, such as items without
-    picks, is logged as warnings. Raises `OptionError`, `SourceError` or `DatasetError`.
+    The keyword arguments are the fields of `Options`, and beat those of a recipe given as `config`. What deserves
+    a look, such as items without picks, is logged as warnings.
+
+    Raises `OptionError`, `SourceError` or `DatasetError`.
     """
     # Imported here, so that streaming loads neither Dask nor the readers.
     from patchwell.build.run import Stages
     from patchwell.options import parse_options
+    from patchwell.recipes import read_recipe
 
-    outcome = Stages().run(source, output, parse_options(options))
+    written = {} if config is None else read_recipe(config).options.model_dump(exclude_unset=True)
+    outcome = Stages().run(source, output, parse_options(written | options))
     for note in outcome.notes:
         logging.getLogger("patchwell").warning(note)
     return open(str(outcome.version.root), outcome.version.name)

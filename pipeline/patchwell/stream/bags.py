@@ -13,6 +13,7 @@ from patchwell.stream.arguments import flag, position_in, share
 from patchwell.stream.buffers import BufferPool
 from patchwell.stream.cutting import Cutter
 from patchwell.stream.index_table import image_foreground
+from patchwell.stream.preprocessing import Preprocessing
 from patchwell.stream.randomness import Draws
 from patchwell.stream.samplers import Order, Spots
 from patchwell.stream.steps import Steps
@@ -93,6 +94,11 @@ class Bags:
 
     def __getitem__(self, item: SupportsIndex) -> Bag:
         return Bag(self, position_in(len(self), item, "bag"), self._epoch, valid=True)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """All that turned raw files into these samples, for `scan` and `predict`."""
+        return self._cutter.preprocessing
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that indexing augments for, and that the next pass takes."""

@@ -11,6 +11,7 @@ from patchwell.stream.buffers import BufferPool
 from patchwell.stream.cuts import Batch, Cuts
 from patchwell.stream.normalising import Normaliser
 from patchwell.stream.point_targets import PointLists
+from patchwell.stream.preprocessing import Preprocessing, preprocessing_of
 from patchwell.stream.randomness import Draws
 from patchwell.stream.samplers import Spots
 from patchwell.stream.selection import Selection
@@ -28,6 +29,10 @@ class Cutter:
     channels_last: bool
     target: Target | None = None
     hook: Hook | None = None
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return preprocessing_of(self.selection, self.size, self.normaliser)
 
     def batch(self, spots: Spots, draws: Draws, buffers: BufferPool) -> Batch:
         if self.hook:

@@ -51,7 +51,7 @@ class Dataset:
 
     def __getitem__(self, key: str | SupportsIndex) -> Item:
         """The item with this id, or at this position in `ids`. Raises `MissingItemError`."""
-        return Item(self._version, self._selection.reader, self._row(key))
+        return Item(self._selection, self._row(key))
 
     @property
     def version(self) -> str:

@@ -1,5 +1,7 @@
 """One volume or image of a dataset."""
 
+from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,16 +17,77 @@ from patchwell.stats import Stats
 from patchwell.store.images import Image
 from patchwell.store.parts import Part
 from patchwell.store.places import Places
-from patchwell.store.versions import Version
-from patchwell.store.voxels import VoxelReader
+from patchwell.stream.buffers import BufferPool
+from patchwell.stream.cuts import Cuts
+from patchwell.stream.normalising import Normaliser
+from patchwell.stream.preprocessing import SHAPING, Preprocessing, normaliser_of, preprocessing_of
+from patchwell.stream.selection import Selection
 from patchwell.wording import dimensions
 
 
-class Item:
-    """Made by indexing a `Dataset`. Axes are (z,) y, x."""
+class BaseItem(ABC):
+    """What a prepared and a scanned item share. Axes are (z,) y, x."""
 
-    def __init__(self, version: Version, reader: VoxelReader, row: int) -> None:
-        self._version, self._reader, self._row = version, reader, row
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r}: {dimensions(self.shape)}>"
+
+    @property
+    @abstractmethod
+    def id(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._geometry.shape
+
+    @property
+    def source_shape(self) -> tuple[int, ...]:
+        """As in its file, before any `resample` or `resize`."""
+        return tuple(map(int, self._source_grid[0]))
+
+    @property
+    def channels(self) -> int:
+        return self._geometry.channels
+
+    @property
+    def spacing(self) -> tuple[float, ...] | None:
+        """The voxel size along each axis, if known."""
+        spacing = self._geometry.spacing
+        return spacing.sizes if spacing else None
+
+    @property
+    def spacing_unit(self) -> str | None:
+        """Such as `angstrom`, `nm`, `um` or `mm`, if known."""
+        spacing = self._geometry.spacing
+        return spacing.unit if spacing else None
+
+    @property
+    @abstractmethod
+    def _geometry(self) -> Geometry: ...
+
+    @property
+    @abstractmethod
+    def _source_grid(self) -> Floats:
+        """As `rows.Origin` has it."""
+
+    @abstractmethod
+    def _treated(self, like: Preprocessing | None) -> Preprocessing:
+        """`like` if it suits the item, or else the item's own. Raises `OptionError`."""
+
+    @abstractmethod
+    def _normalised(self, like: Preprocessing, box: Box) -> NDArray[np.float32]:
+        """(c, z, y, x), as a patch would have it."""
+
+    def _box(self, origin: Sides | None, size: Sides | None) -> Box:
+        start = per_axis("origin", 0 if origin is None else origin, len(self.shape), positive=False)
+        rest = [length - at for length, at in zip(self.shape, start, strict=True)]
+        return Box(triple(start, z=0), triple(per_axis("size", rest if size is None else size, len(start))))
+
+
+class Item(BaseItem):
+    """Made by indexing a `Dataset`."""
+
+    def __init__(self, selection: Selection, row: int) -> None:
+        self._selection, self._version, self._reader, self._row = selection, selection.version, selection.reader, row
 
     def __repr__(self) -> str:
         return f"<Item {self.id!r}: {dimensions(self.shape)}, stored as {self.dtype}>"
@@ -44,26 +107,6 @@ class Item:
     @property
     def id(self) -> str:
         return self._version.ids[self._row]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._geometry.shape
-
-    @property
-    def channels(self) -> int:
-        return self._geometry.channels
-
-    @property
-    def spacing(self) -> tuple[float, ...] | None:
-        """The voxel size along each axis, if known."""
-        spacing = self._geometry.spacing
-        return spacing.sizes if spacing else None
-
-    @property
-    def spacing_unit(self) -> str | None:
-        """Such as `angstrom`, `nm`, `um` or `mm`, if known."""
-        spacing = self._geometry.spacing
-        return spacing.unit if spacing else None
 
     @property
     def affine(self) -> Floats | None:
@@ -144,7 +187,28 @@ class Item:
         values = self._reader.values(*place, self._box(origin, size))
         return values.reshape(len(values), *values.shape[-self._geometry.ndim :])
 
-    def _box(self, origin: Sides | None, size: Sides | None) -> Box:
-        start = per_axis("origin", 0 if origin is None else origin, len(self.shape), positive=False)
-        rest = [length - at for length, at in zip(self.shape, start, strict=True)]
-        return Box(triple(start, z=0), triple(per_axis("size", rest if size is None else size, len(start))))
+    @property
+    def _source_grid(self) -> Floats:
+        return np.array(self._field("source_grid"), np.float64)
+
+    def _treated(self, like: Preprocessing | None) -> Preprocessing:
+        usual = Normaliser.checked(self._selection, "auto", None, None)
+        own = preprocessing_of(self._selection, self._version.grid.size, usual)
+        if like is None:
+            return own
+        theirs, ours = (
+            {"ndim": one.ndim, "channels": one.channels} | {name: one.reading.get(name) for name in SHAPING}
+            for one in (like, own)
+        )
+        for name in (name for name in ours if ours[name] != theirs[name]):
+            raise OptionError(
+                f"{self._version.root}: it has {name}={ours[name]}, and `like` has {name}={theirs[name]}; "
+                "`scan` treats the raw files alike"
+            )
+        return like
+
+    def _normalised(self, like: Preprocessing, box: Box) -> NDArray[np.float32]:
+        alone, ndim = replace(self._selection, rows=np.array([self._row])), len(self.shape)
+        origins = np.array([box.start[-ndim:]])
+        cuts = Cuts(alone, np.zeros(1, np.int64), origins, box.shape[-ndim:], None, False, BufferPool(spares=0))
+        return cuts.values("image", [self._place], normaliser_of(like)).reshape(-1, *box.shape)

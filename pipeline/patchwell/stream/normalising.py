@@ -1,6 +1,6 @@
 """The terms that turn stored numbers into a sample's values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
@@ -17,18 +17,23 @@ from patchwell.stream.arguments import one_of, only_for
 from patchwell.stream.selection import Selection
 
 Normalisation = Literal["auto", "item", "dataset", "percentile", "minmax"]
+Mode = Literal["item", "dataset", "percentile", "minmax", "windows"] | None
 Windows = Sequence[tuple[float, float]]
 Place = tuple[Part, int]
+
+MODES = ("item", "dataset", "percentile", "minmax", "windows", None)
 
 _PERCENTILES = (0.5, 99.5)
 
 
 @dataclass(frozen=True, eq=False)
 class Normaliser:
-    mode: Literal["item", "dataset", "percentile", "minmax", "windows"] | None
+    mode: Mode
     # Those of the windows, or the two percentiles.
     ranges: Floats
-    dataset: Moments
+    # The dataset's.
+    mean: Floats
+    std: Floats
     # By part. `replace` and pickling start them afresh.
     _terms: dict[str, Terms] = field(init=False, default_factory=dict)
     _percentiles: dict[str, Floats] = field(init=False, default_factory=dict)
@@ -48,19 +53,19 @@ class Normaliser:
         if windows is not None:
             if mode not in ("auto", None):
                 raise OptionError(f"`windows` takes the place of normalize={mode!r}; give only one of them")
-            return cls("windows", _ranges("windows", windows, "[(-1000, 400), (-160, 240)]"), dataset)
+            return cls("windows", _ranges("windows", windows, "[(-1000, 400), (-160, 240)]"), dataset.mean, dataset.std)
         ranges = _ranges("percentiles", _PERCENTILES if percentiles is None else percentiles, "(0.5, 99.5)")
         if len(ranges) > 1 or ranges.min() < 0 or not 1 < ranges.max() <= 100:
             raise OptionError(f"percentiles={percentiles!r}: expected two between 0 and 100, such as (0.5, 99.5)")
         # Tomograms each have an arbitrary scale of their own, while a photo's brightness and CT's units mean something.
         arbitrary = selection.ndim == 3 and not version.calibrated
-        return cls(("item" if arbitrary else "dataset") if mode == "auto" else mode, ranges, dataset)
+        return cls(("item" if arbitrary else "dataset") if mode == "auto" else mode, ranges, dataset.mean, dataset.std)
 
     def __reduce__(self) -> tuple[type["Normaliser"], tuple[Any, ...]]:
-        return Normaliser, (self.mode, self.ranges, self.dataset)
+        return Normaliser, (self.mode, self.ranges, self.mean, self.std)
 
     def for_dataset(self, moments: Moments) -> "Normaliser":
-        return replace(self, dataset=moments)
+        return replace(self, mean=moments.mean, std=moments.std)
 
     @property
     def windows(self) -> int:
@@ -78,26 +83,37 @@ class Normaliser:
             return part.to_values[row, None]
         if self.mode == "percentile" or (figures_of and self.mode in ("item", "minmax")):
             encoding = Encoding(part.storage.dtype, part.encoding.scale[row], part.encoding.offset[row])
-            return _terms(encoding, *self._zero_and_unit(*(figures_of or place)))
+            return encoding.to_normalised(*self._of_rows(*(figures_of or place)))
         if part.name not in self._terms:
             encoding = Encoding(part.storage.dtype, part.encoding.scale[:, None], part.encoding.offset[:, None])
-            self._terms[part.name] = _terms(encoding, *self._zero_and_unit(part, slice(None)))
+            self._terms[part.name] = encoding.to_normalised(*self._of_rows(part, slice(None)))
         return self._terms[part.name][row]  # type: ignore[no-any-return]
 
-    def _zero_and_unit(self, part: Part, rows: int | slice) -> tuple[Floats, Floats]:
-        """The value that becomes 0, and the distance that becomes 1, by window and channel."""
-        if self.mode == "windows":
-            return self.ranges[:, :1], np.diff(self.ranges)
-        if self.mode == "dataset":
-            return self.dataset.mean[None], self.dataset.std[None]
-        if self.mode == "item":
-            return part.moments.mean[rows, None], part.moments.std[rows, None]
-        if self.mode == "minmax":
-            low, high = part.moments.min[rows, None], part.moments.max[rows, None]
+    def zero_and_unit(
+        self, moments: Callable[[], Moments], percentiles: Callable[[Floats], Floats]
+    ) -> tuple[Floats, Floats]:
+        """The value that becomes 0, and the distance that becomes 1, by any item and by window and channel.
+
+        The item's figures are asked for only if they are needed.
+        """
+        if self.mode in ("item", "minmax"):
+            own = moments()
+            zero, unit = (own.mean, own.std) if self.mode == "item" else (own.min, own.max - own.min)
+            zero, unit = zero[..., None, :], unit[..., None, :]
+        elif self.mode == "percentile":
+            zero, unit = (found := percentiles(self.ranges[0]))[:1], np.diff(found, axis=0)
+        elif self.mode == "windows":
+            zero, unit = self.ranges[:, :1], np.diff(self.ranges)
         else:
-            assert isinstance(rows, int)
-            low, high = self._item_percentiles(part, rows)[:, None]
-        return low, high - low
+            zero, unit = (self.mean[None], self.std[None]) if self.mode else (np.zeros((1, 1)), np.ones((1, 1)))
+        # No epsilon: a tomogram's std may well be 1e-6. Constant data is only shifted.
+        return zero, np.where(unit > 0, unit, 1.0)
+
+    def _of_rows(self, part: Part, rows: Any) -> tuple[Floats, Floats]:
+        return self.zero_and_unit(
+            lambda: Moments(*(column[rows] for column in vars(part.moments).values())),
+            lambda _: self._item_percentiles(part, rows),
+        )
 
     def _item_percentiles(self, part: Part, row: int) -> Floats:
         if part.name not in self._percentiles:
@@ -106,11 +122,6 @@ class Normaliser:
         if np.isnan(known).any():
             known[:] = item_percentiles(part, row, tuple(self.ranges[0]))
         return known
-
-
-def _terms(encoding: Encoding, zero: Floats, unit: Floats) -> Terms:
-    # No epsilon: a tomogram's std may well be 1e-6. Constant data is only shifted.
-    return encoding.to_normalised(zero, np.where(unit > 0, unit, 1.0))
 
 
 def _ranges(name: str, given: Any, example: str) -> Floats:

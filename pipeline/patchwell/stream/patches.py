@@ -17,6 +17,7 @@ from patchwell.stream.cuts import Batch
 from patchwell.stream.cutting import Cutter
 from patchwell.stream.epochs import SharedEpoch
 from patchwell.stream.prefetching import prefetched, usual_threads
+from patchwell.stream.preprocessing import Preprocessing
 from patchwell.stream.randomness import Draws
 from patchwell.stream.samplers import GridSampler, ItemSampler, Sampler
 from patchwell.stream.steps import Steps
@@ -57,6 +58,11 @@ class Patches:
                 "or use `batches` or patchwell.torch.loader"
             )
         return self._samples(samples)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """All that turned raw files into these samples, for `scan` and `predict`."""
+        return self._cutter.preprocessing
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that indexing draws from, in worker processes too, and that `batches` takes next."""
