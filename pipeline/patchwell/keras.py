@@ -20,7 +20,11 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["py_dataset", "tf_dataset"]
+# After the check above, which names the extra to install.
+from patchwell.fitting.fit import Fit
+from patchwell.fitting.for_keras import largest_fit
+
+__all__ = ["Fit", "largest_fit", "py_dataset", "tf_dataset"]
 
 _Arrays = tuple[NDArray[Any], ...]
 

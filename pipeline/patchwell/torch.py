@@ -18,7 +18,11 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("patchwell.torch needs torch: pip install 'patchwell[torch]'", name=error.name) from error
 
-__all__ = ["Loader", "loader"]
+# After the check above, which names the extra to install.
+from patchwell.fitting.fit import Fit
+from patchwell.fitting.for_torch import largest_fit
+
+__all__ = ["Fit", "Loader", "largest_fit", "loader"]
 
 
 @dataclass(frozen=True)
