@@ -106,7 +106,7 @@ def main() -> None:
         table.writerow(["img", "rle_mask"])
         for photo in pw.scan(download, like=args.work / "preprocessing.json", subset="test"):
             mask = pw.predict(photo, fn, to_source=True)[0] > 0.5
-            table.writerow([f"{Path(photo.id).name}.jpg", run_lengths(mask)])
+            table.writerow([Path(photo.file).name, run_lengths(mask)])
 
     scores = []
     for item in dataset.split("val"):

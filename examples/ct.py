@@ -76,7 +76,7 @@ def main() -> None:
         download = args.work / "simulated"
         print(f"No download was given, so this simulates a small one in {download}.")
         write(download)
-    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE, labels=download / "labels.csv")
+    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE)
     bags = dataset.split("train").bags(PATCH, stride=STRIDE, windows=WINDOWS, augment=True)
 
     torch.manual_seed(0)
@@ -90,9 +90,12 @@ def main() -> None:
         table = csv.writer(file)
         # z, y and x are the first voxel of the top patch, on the resampled grid: where to look.
         table.writerow(["id", "probability", "z", "y", "x"])
-        for bag in dataset.split("val").bags(PATCH, stride=STRIDE, windows=WINDOWS):
+        # New scans needn't be converted. Here the held-out ones stand in for them.
+        raw = pw.scan(download, like=args.work / "preprocessing.json")
+        for item in dataset.split("val"):
+            bag = raw[item.id].bag()
             logits, top = top_patches(model.eval(), bag)
-            scores[bag.label].append(logits.mean().item())
+            scores[item.label].append(logits.mean().item())
             table.writerow([bag.id, logits.mean().sigmoid().item(), *bag.origins[top[0].item()]])
     print(f"held-out AUC: {auc(scores[1], scores[0]):.3f} (chance: 0.500)")
 

@@ -123,7 +123,7 @@ def main() -> None:
         download = args.work / "simulated"
         print(f"No download was given, so this simulates a small one in {download}.", flush=True)
         write(download)
-    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE, labels=download / "labels.npy")
+    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE)
     torchrun(*sys.argv[1:], "--stop")
     torchrun(*sys.argv[1:], "--resume")
     evaluate(dataset.split("val"), args.work)

@@ -66,6 +66,25 @@ def test_a_scanned_item_is_the_prepared_one_and_identity_gives_it_back(job, tmp_
     assert snapshot(folder) == before
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"min_foreground": 0.96}, {"channels_last": True, "windows": [(3, 9), (5, 6)]}]
+)
+def test_a_scanned_bag_is_the_prepared_one(job, tmp_path, options):
+    bags = job[1].bags(10, stride=7, **options)
+    bags.preprocessing.save(tmp_path / "prep.json")
+    for item, bag in zip(pw.scan(job[0] / "raw", like=tmp_path / "prep.json"), bags, strict=True):
+        raw = item.bag(channels_last=options.get("channels_last", False))
+        assert (
+            (raw.item, raw.id, item.file)
+            == (bag.item, bag.id, job[1][bag.id].file)
+            == (bag.item, bag.id, f"{bag.id}.mrc")
+        )
+        np.testing.assert_array_equal(raw.origins, bag.origins)
+        np.testing.assert_allclose(np.concatenate(list(raw.chunks(4))), bag.take(range(len(bag))), atol=3e-4)
+    with pytest.raises(pw.OptionError, match="like` bags"):
+        pw.scan(job[0] / "raw", like=job[1].patches())[0].bag()
+
+
 def test_the_figures_are_those_of_training_and_not_of_the_test_set(tmp_path, rng):
     train, test = noise(rng, (4, 20, 20)) * 3 + 1e5, noise(rng, (2, 30, 25)).astype(np.float64) + 1e5 + 7
     test[0, 3, 4] = np.nan
@@ -231,7 +250,9 @@ def test_a_preprocessing_that_does_not_fit_is_refused(job, tmp_path, change, cau
 
 
 def test_a_recipe_gives_prepare_its_options(tmp_path, rng):
-    (tmp_path / "recipe.toml").write_text('source = "elsewhere"\nresize = 8\npatch = 4')
-    source = write_mrc(tmp_path / "a.mrc", noise(rng))
+    (tmp_path / "recipe.toml").write_text('source = "elsewhere"\nresize = 8\npatch = 4\nlabels = "{source}/labels.csv"')
+    source = write_mrc(tmp_path / "raw/a.mrc", noise(rng)).parent
+    (source / "labels.csv").write_text("id,label\na,cat")
     dataset = pw.prepare(source, tmp_path / "out", config=tmp_path / "recipe.toml", patch=2)
     assert (dataset[0].shape, dataset.patches().preprocessing.size) == ((8, 8, 8), (2, 2, 2))
+    assert dataset.label_classes == ["cat"]

@@ -11,7 +11,7 @@ from prefect.context import FlowRunContext
 from pydantic import WithJsonSchema
 
 from patchwell.errors import OptionError
-from patchwell.options import FOLDERS, Options, class_file, parse_options
+from patchwell.options import FOLDERS, IN_SOURCE, Options, class_file, parse_options
 from patchwell.paths import StrPath
 from patchwell.urls import is_url
 from patchwell_flows.credentials import refuse_any_credentials, storable
@@ -60,7 +60,7 @@ def check_places(**places: StrPath | None) -> None:
         return
     for name, place in places.items():
         text = str(place).removeprefix("file://").removeprefix("local://")
-        if place is not None and not (is_url(text) or Path(text).is_absolute()):
+        if place is not None and not (is_url(text) or text.startswith(IN_SOURCE) or Path(text).is_absolute()):
             raise OptionError(
                 f"{name}={str(place)!r}: a deployment would look for this where it is served, not where it was "
                 "called; give an absolute path"

@@ -28,6 +28,7 @@ from patchwell.wording import suggestion
 
 LEAST_MEMORY = 400_000_000
 FOLDERS = "folders"
+IN_SOURCE = "{source}"
 
 
 def _sides(value: Any) -> Any:
@@ -242,12 +243,17 @@ def class_file(options: Options) -> str | None:
     return first if not others and _names_a_file(first) else None
 
 
-def with_paths_from(folder: StrPath, options: Options) -> Options:
-    """Make the options' paths absolute, so that a later run from elsewhere can inherit them."""
+def with_paths_from(folder: StrPath, options: Options, source: str | None = None) -> Options:
+    """Make the options' paths absolute, so that a later run from elsewhere can inherit them.
+
+    Those that start with IN_SOURCE wait until `source` is known.
+    """
     given = options.model_dump(exclude_unset=True) | ({"classes": file} if (file := class_file(options)) else {})
     for name in ("masks", "paired", "points", "labels", *(["classes"] if file else [])):
         if name == "labels" and _lower(options.labels) == FOLDERS:
             given[name] = FOLDERS
+        elif (given.get(name) or "").startswith(IN_SOURCE):
+            given[name] = str(located(source + given[name].removeprefix(IN_SOURCE))) if source else given[name]
         elif given.get(name):
             given[name] = str(located(given[name], folder))
     return parse_options(given)

@@ -54,6 +54,11 @@ class Measured:
     dark: Floats
     bright: Floats
 
+    @property
+    def threshold(self) -> Floats:
+        """A tenth of the way up the robust range: the usual rule for telling tissue from air."""
+        return self.dark + 0.1 * (self.bright - self.dark)
+
 
 def check_values(peaks: Sequence[float] | None) -> None:
     """From each channel's largest magnitude, or None if a channel has no finite value."""
@@ -91,10 +96,8 @@ def downcast(
         shares = zip(np.sqrt(squared_errors / moments.count).tolist(), spread.tolist(), strict=True)
         error = max(rms and (rms / std if std else math.inf) for rms, std in shares)
         if error <= max_error:
-            # A tenth of the way up the robust range: the usual rule for telling tissue from air.
-            threshold = measured.dark + 0.1 * (measured.bright - measured.dark)
             return result, Figures(
-                encoding, error, _remarks(source, moments, spread, encoding, options), moments, threshold
+                encoding, error, _remarks(source, moments, spread, encoding, options), moments, measured.threshold
             )
         cause = (
             f"dtype={wanted} would give an error of {error:.2g} std, over max_error={max_error:g}; "

@@ -34,7 +34,7 @@ def _shown(value: Any) -> str:
 
 
 def settle(source: Location, given: Options, previous: Version | None) -> Settings:
-    named = with_paths_from("", given).model_dump(exclude_unset=True)
+    named = with_paths_from("", given, str(source)).model_dump(exclude_unset=True)
     own = parse_options({**(previous.options if previous else {}), **named})
     settling = Settling(own.settle)
     layout = known_layout(source, own)

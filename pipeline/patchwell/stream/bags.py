@@ -1,6 +1,8 @@
 """Bags for multiple-instance learning: all the patches of one item, read a few at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import SupportsIndex
 
 import numpy as np
@@ -19,25 +21,28 @@ from patchwell.stream.samplers import Order, Spots
 from patchwell.stream.steps import Steps
 from patchwell.wording import counted, dimensions
 
+# From the numbers of some of a bag's patches, and their origins, to their values.
+_Read = Callable[[Integers, Integers], NDArray[np.float32]]
+
 # Leaves room for every patch of an item in the number that its random draws go by.
 _PATCHES_AN_ITEM = 2**32
 
 
 class Bag:
-    """Made by `Bags`. It holds where its patches lie, and none of their voxels."""
+    """Made by `Bags`, or by a scanned item. It has its patches' places, and reads them when they are asked for."""
 
-    def __init__(self, bags: "Bags", item: int, epoch: int, valid: bool) -> None:
-        self._bags, self._epoch, selection = bags, epoch, bags._cutter.selection
-        row = int(selection.rows[item])
-        #: A position in the `ids` of the Dataset that made the bag.
+    def __init__(
+        self, item: int, item_id: str, label: int | float | None, valid: bool, origins: Integers, read: _Read
+    ) -> None:
+        #: A position in the `ids` of the Dataset or Scan that made the bag.
         self.item = item
-        self.id = selection.version.ids[row]
-        self.label = selection.version.label(row)
+        self.id, self.label = item_id, label
         #: False for a repeat that only fills up the last step over all ranks.
         self.valid = valid
         #: (N, ndim): each patch's first voxel.
-        self.origins = bags._origins(item)
+        self.origins = origins
         self.origins.flags.writeable = False
+        self._read = read
 
     def __repr__(self) -> str:
         return f"<Bag {self.id!r}: {len(self):,} patches>"
@@ -47,8 +52,8 @@ class Bag:
 
     def chunks(self, size: int) -> Iterator[NDArray[np.float32]]:
         """Every patch in order, as (n, C, *size) arrays of `size` patches; the last may have fewer."""
-        step, every, buffers = whole_number("size", size, least=1), np.arange(len(self)), self._bags._buffers
-        return (self._read(every[first : first + step], buffers) for first in range(0, len(self), step))
+        step, every = whole_number("size", size, least=1), np.arange(len(self))
+        return (self._read(every[at : at + step], self.origins[at : at + step]) for at in range(0, len(self), step))
 
     def take(self, indices: ArrayLike) -> NDArray[np.float32]:
         """These patches again, as (n, C, *size). The indices may be a tensor on the CPU."""
@@ -58,12 +63,20 @@ class Bag:
         for index in wanted[(wanted < -len(self)) | (wanted >= len(self))].tolist():
             raise MissingItemError(f"there is no patch {index} among the {len(self):,} of {self.id}")
         chosen = wanted.astype(np.int64) % len(self)
-        return self._read(chosen if len(chosen) else np.zeros(1, np.int64), BufferPool(spares=0))[: len(chosen)]
+        some = chosen if len(chosen) else np.zeros(1, np.int64)
+        return self._read(some, self.origins[some])[: len(chosen)]
 
-    def _read(self, patches: Integers, buffers: BufferPool) -> NDArray[np.float32]:
-        draws = Draws(self._bags._seed, self._epoch, self.item * _PATCHES_AN_ITEM + patches)
-        spots = Spots(np.full(len(patches), self.item), self.origins[patches])
-        return self._bags._cutter.batch(spots, draws, buffers)["image"]
+
+def least_foreground(min_foreground: float | None) -> np.float32:
+    """By default, any at all."""
+    return np.float32(np.finfo(np.float32).tiny if min_foreground is None else share("min_foreground", min_foreground))
+
+
+def kept_patches(foreground: NDArray[np.float32], least: np.float32) -> NDArray[np.bool_]:
+    """The fullest always stays, so that no bag is empty."""
+    kept = foreground >= least
+    kept[foreground.argmax()] = True
+    return kept
 
 
 class Bags:
@@ -73,8 +86,7 @@ class Bags:
         self, cutter: Cutter, grid: Grid, min_foreground: float | None, shuffle: bool | None, seed: int
     ) -> None:
         self._cutter, self._grid, self._seed = cutter, grid, whole_number("seed", seed, least=0)
-        least = np.finfo(np.float32).tiny if min_foreground is None else share("min_foreground", min_foreground)
-        self._min_foreground = np.float32(least)
+        self._min_foreground, self._least = min_foreground, least_foreground(min_foreground)
         self._order = Order(
             len(self), len(self), cutter.selection.side == "train" if shuffle is None else flag("shuffle", shuffle)
         )
@@ -93,12 +105,13 @@ class Bags:
         return self.deal()
 
     def __getitem__(self, item: SupportsIndex) -> Bag:
-        return Bag(self, position_in(len(self), item, "bag"), self._epoch, valid=True)
+        return self._bag(self._epoch, position_in(len(self), item, "bag"), valid=True)
 
     @property
     def preprocessing(self) -> Preprocessing:
         """All that turned raw files into these samples, for `scan` and `predict`."""
-        return self._cutter.preprocessing
+        least = None if self._min_foreground is None else float(self._min_foreground)
+        return replace(self._cutter.preprocessing, stride=self._grid.stride, min_foreground=least)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that indexing augments for, and that the next pass takes."""
@@ -109,18 +122,22 @@ class Bags:
         steps = Steps.checked(len(self), 1, self._next_epoch if epoch is None else epoch, rank, world_size, start, 0)
         self._next_epoch = steps.epoch + 1
         items, valid = self._order.at(Draws(self._seed, steps.epoch, np.array(steps.firsts, np.int64)))
-        return (
-            Bag(self, item, steps.epoch, is_new) for item, is_new in zip(items.tolist(), valid.tolist(), strict=True)
-        )
+        return map(partial(self._bag, steps.epoch), items.tolist(), valid.tolist())
+
+    def _bag(self, epoch: int, item: int, valid: bool) -> Bag:
+        version, row = self._cutter.selection.version, int(self._cutter.selection.rows[item])
+        read = partial(self._read, epoch, item)
+        return Bag(item, version.ids[row], version.label(row), valid, self._origins(item), read)
+
+    def _read(self, epoch: int, item: int, patches: Integers, origins: Integers) -> NDArray[np.float32]:
+        draws = Draws(self._seed, epoch, item * _PATCHES_AN_ITEM + patches)
+        return self._cutter.batch(Spots(np.full(len(patches), item), origins), draws, self._buffers)["image"]
 
     def _origins(self, item: int) -> Integers:
         version, row = self._cutter.selection.version, int(self._cutter.selection.rows[item])
         origins = self._grid.all_origins(version.shapes[[row]]).astype(np.int64)
-        if not self._min_foreground:
+        if not self._least:
             return origins
         if item not in self._kept:
-            foreground = image_foreground(version, row, self._grid)
-            kept = foreground >= self._min_foreground
-            kept[foreground.argmax()] = True
-            self._kept[item] = np.packbits(kept)
+            self._kept[item] = np.packbits(kept_patches(image_foreground(version, row, self._grid), self._least))
         return origins.compress(np.unpackbits(self._kept[item], count=len(origins)), axis=0)

@@ -18,6 +18,9 @@ class BufferPool:
         self._spares = spares
         self._free: dict[str, deque[mmap.mmap]] = {}
 
+    def __reduce__(self) -> tuple[type["BufferPool"], tuple[int]]:
+        return BufferPool, (self._spares,)
+
     def take(self, key: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         """An uninitialised array, whose memory isn't handed out again while it or any view of it lives."""
         if not self._spares:

@@ -36,6 +36,11 @@ class BaseItem(ABC):
     def id(self) -> str: ...
 
     @property
+    @abstractmethod
+    def file(self) -> str:
+        """Its path below SOURCE; of a series, the first file's."""
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return self._geometry.shape
 
@@ -107,6 +112,10 @@ class Item(BaseItem):
     @property
     def id(self) -> str:
         return self._version.ids[self._row]
+
+    @property
+    def file(self) -> str:
+        return self._version.files[self._row]
 
     @property
     def affine(self) -> Floats | None:

@@ -36,6 +36,9 @@ class Preprocessing:
     classes: tuple[str, ...]
     label_classes: tuple[str, ...]
     radii: dict[str, str]
+    #: Of bags.
+    stride: tuple[int, ...] | None = None
+    min_foreground: float | None = None
 
     def save(self, path: StrPath) -> None:
         """As JSON. Raises `OptionError` if it can't be written."""

@@ -1,17 +1,19 @@
 """Raw files as items, treated as a training set was and stored nowhere."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from patchwell.build.blocks import Blocks, block_costs
 from patchwell.build.budget import Budget
 from patchwell.build.describe import Described, describe
-from patchwell.build.downcast import clip
+from patchwell.build.downcast import Measured, clip
 from patchwell.build.faults import blaming, nothing_usable, one_error
 from patchwell.build.imaging import Surveyed, survey_image
 from patchwell.build.inputs import open_inputs
@@ -20,7 +22,7 @@ from patchwell.build.settings import settle
 from patchwell.build.workers import Meter, start_threads
 from patchwell.errors import MissingItemError, OptionError
 from patchwell.geometry import Box, Geometry, triple
-from patchwell.grid import Sides
+from patchwell.grid import Grid, Sides
 from patchwell.lazy import lazy_property
 from patchwell.options import parse_options
 from patchwell.paths import StrPath, located
@@ -28,7 +30,9 @@ from patchwell.quantiles import Floats, Quantiles
 from patchwell.sources.opening import Fault
 from patchwell.sources.source import Source, with_picture_channels
 from patchwell.stats import Stats
-from patchwell.stream.arguments import position_in
+from patchwell.store.counting import count_above
+from patchwell.stream.arguments import flag, position_in
+from patchwell.stream.bags import Bag, kept_patches, least_foreground
 from patchwell.stream.item import BaseItem
 from patchwell.stream.preprocessing import SHAPING, Preprocessing, normaliser_of, preprocessing_from
 from patchwell.urls import remembering
@@ -42,21 +46,26 @@ _UNSET = dict.fromkeys(("masks", "paired", "points", "labels", "classes", "radiu
 class ScannedItem(BaseItem):
     """Made by indexing a `Scan`. It reads its file on demand."""
 
-    def __init__(self, source: Source, preprocessing: Preprocessing, budget: Budget) -> None:
-        self._source, self._like, self._budget = source, preprocessing, budget
+    def __init__(self, source: Source, preprocessing: Preprocessing, budget: Budget, position: int) -> None:
+        self._source, self._like, self._budget, self._position = source, preprocessing, budget, position
 
     @property
     def id(self) -> str:
         return self._source.id
 
+    @property
+    def file(self) -> str:
+        return self._source.file.relative
+
     @lazy_property
     def stats(self) -> Stats:
         """Takes a pass over the file."""
         if is_packed(self._source):
-            described = self._held[1]
-            channels = [Quantiles.of_bins(one, one, np.diff(ends, prepend=0)) for one, ends in described.channels]
-            return Stats(**vars(described.measured.moments), _load_quantiles=channels.copy)
-        return Stats(**vars(self._surveyed.measured.moments), _load_quantiles=self._surveyed.quantiles.copy)
+            runs = self._described.channels
+            channels = [Quantiles.of_bins(one, one, np.diff(ends, prepend=0)) for one, ends in runs]
+        else:
+            channels = self._surveyed.quantiles
+        return Stats(**vars(self._measured.moments), _load_quantiles=channels.copy)
 
     def read(self, origin: Sides | None = None, size: Sides | None = None) -> NDArray[np.float32]:
         """As `Item.read`. Raises `SourceError`."""
@@ -65,6 +74,26 @@ class ScannedItem(BaseItem):
         if inside := self._inside(box):
             out[:, *inside.slices(within=box)] = self._values(inside)
         return out.reshape(len(out), *box.shape[-len(self.shape) :])
+
+    def bag(self, *, channels_last: bool = False) -> Bag:
+        """Its patches as the training bags were cut. The bag holds the normalised item. Raises `PatchwellError`."""
+        like, whole = self._like, self._geometry.whole
+        if like.size is None or like.stride is None:
+            raise OptionError("`bag` needs a scan that is `like` bags, or like their preprocessing")
+        grid, size = Grid(like.size, like.stride), triple(like.size)
+        origins = grid.all_origins(np.array([self.shape])).astype(np.int64)
+        thresholds, (zs, ys, xs) = self._measured.threshold.astype(np.float32), grid.starts(whole.shape)
+        found = count_above(self.read().reshape(-1, *whole.shape), thresholds, (zs, ys, xs), size)
+        foreground = np.zeros((len(zs), len(ys), len(xs)), np.float32)
+        foreground[*found[:, :3].T] = found[:, 4] / math.prod(size)
+        kept = kept_patches(foreground.ravel(), least_foreground(like.min_foreground))
+        values = self._normalised(like, Box(whole.start, triple(np.maximum(whole.shape, size))))
+        values = values.reshape(len(values), *values.shape[-like.ndim :])
+        windows = sliding_window_view(values, like.size, tuple(range(1, values.ndim)))
+        patches = np.moveaxis(windows, 0, -1 if flag("channels_last", channels_last) else like.ndim)
+        return Bag(
+            self._position, self.id, None, True, origins[kept], lambda _, at: np.ascontiguousarray(patches[*at.T])
+        )
 
     @property
     def _geometry(self) -> Geometry:
@@ -99,9 +128,9 @@ class ScannedItem(BaseItem):
 
     def _values(self, box: Box) -> NDArray[Any]:
         """Clipped as `prepare` would."""
-        if is_packed(self._source) and self._budget.options.clip:
-            return self._held[0][:, *box.slices()]
         if is_packed(self._source):
+            if self._budget.options.clip:
+                _ = self._described
             return self._whole[:, *box.slices()]
         values = self._source.read(box)
         if self._budget.options.clip and (bounds := self._surveyed.blocks.bounds) is not None:
@@ -114,9 +143,14 @@ class ScannedItem(BaseItem):
         return np.require(self._source.read(self._geometry.whole), self._source.dtype, ["C", "W"])
 
     @lazy_property
-    def _held(self) -> tuple[NDArray[Any], Described]:
+    def _described(self) -> Described:
+        """It clips `_whole` in place."""
         with blaming(self._source):
-            return self._whole, describe(self._whole, self._budget.options.clip)
+            return describe(self._whole, self._budget.options.clip)
+
+    @property
+    def _measured(self) -> Measured:
+        return (self._described if is_packed(self._source) else self._surveyed).measured
 
     @lazy_property
     def _surveyed(self) -> Surveyed:
@@ -134,6 +168,7 @@ class Scan:
     ) -> None:
         self._sources, self._like, self._budget = sources, preprocessing, budget
         self.ids = sorted(sources, key=natural_order)
+        self._positions = {name: at for at, name in enumerate(self.ids)}
         #: The files and items that on_error=skip left out, and why.
         self.skipped = skipped
 
@@ -154,7 +189,7 @@ class Scan:
         name = key if isinstance(key, str) else self.ids[position_in(len(self), key, "item")]
         if name not in self._sources:
             raise MissingItemError(f"there is no item {name!r}{suggestion(name, self.ids[:1000])}")
-        return ScannedItem(self._sources[name], self._like, self._budget)
+        return ScannedItem(self._sources[name], self._like, self._budget, self._positions[name])
 
 
 def scan(source: StrPath, *, like: Any, **options: Any) -> Scan:
