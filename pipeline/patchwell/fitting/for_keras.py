@@ -90,7 +90,7 @@ def _input(model: keras.Model) -> tuple[tuple[int | None, ...], str]:
     if inputs:
         return tuple(inputs[0].shape), inputs[0].dtype
     # A subclass remembers its first batch, but isn't held to that one's sides.
-    first = (model.get_build_config() or {}).get("input_shape") or ()
+    first: Sequence[Any] = (model.get_build_config() or {}).get("input_shape") or ()
     known = len(first) > 2 and isinstance(first[-1], int)
     return (*[None] * (len(first) - 1), first[-1]) if known else (), "float32"
 

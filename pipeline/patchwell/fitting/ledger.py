@@ -61,7 +61,7 @@ def tracing(mode: fake_tensor.FakeTensorMode) -> Iterator[None]:
     logger = logging.getLogger(fake_tensor.__name__)
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        with torch.inference_mode(False), torch.enable_grad(), mode:  # type: ignore[no-untyped-call]
+        with torch.inference_mode(False), torch.enable_grad(), mode:
             yield
     except RuntimeError as error:
         if isinstance(error, _NEEDS_DATA) or "numpy()" in str(error):
