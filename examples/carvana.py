@@ -88,7 +88,8 @@ def main() -> None:
         download, widths, options = args.work / "simulated", [8, 16], {"resize": (32, 48)}
         print(f"No download was given, so this simulates a small one in {download}, and takes a small network.")
         write(download)
-    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE, **options)
+    # Without remove_missing, the items of an earlier simulated run would stay among the real ones.
+    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE, remove_missing=True, **options)
     images = dataset.split("train").images(augment=True, target_dtype="uint8")
 
     torch.manual_seed(0)

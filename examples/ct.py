@@ -76,7 +76,8 @@ def main() -> None:
         download = args.work / "simulated"
         print(f"No download was given, so this simulates a small one in {download}.")
         write(download)
-    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE)
+    # Without remove_missing, the items of an earlier simulated run would stay among the real ones.
+    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE, remove_missing=True)
     bags = dataset.split("train").bags(PATCH, stride=STRIDE, windows=WINDOWS, augment=True)
 
     torch.manual_seed(0)

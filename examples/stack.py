@@ -123,7 +123,8 @@ def main() -> None:
         download = args.work / "simulated"
         print(f"No download was given, so this simulates a small one in {download}.", flush=True)
         write(download)
-    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE)
+    # Without remove_missing, the items of an earlier simulated run would stay among the real ones.
+    dataset = pw.prepare(download, args.work / "data.zarr", config=RECIPE, remove_missing=True)
     torchrun(*sys.argv[1:], "--stop")
     torchrun(*sys.argv[1:], "--resume")
     evaluate(dataset.split("val"), args.work)
