@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Tests and benchmarks start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-scale lock
+.PHONY: demo test lint bench bench-scale bench-jobs lock
 
 demo: $(VENV)/.runtime
 	$(BIN)/patchwell demo
@@ -28,6 +28,9 @@ bench-scale: $(VENV)/.runtime
 	$(BIN)/python benchmarks/conversion_memory.py
 	$(BIN)/python benchmarks/updates.py
 	$(BIN)/python benchmarks/stacks.py
+
+bench-jobs: $(VENV)/.dev
+	$(BIN)/python benchmarks/jobs.py
 
 # Resolves afresh, so run it with the oldest Python supported: its pins then suit the newer ones too.
 # Local version labels are cut, since they name a build that an index may not have.

@@ -46,10 +46,17 @@ def process_figure(file: str, name: str) -> int:
 
 def run_patchwell(*arguments: object) -> Run:
     """Run the command in a process of its own."""
+    return _run("import patchwell_flows.cli as cli; cli.main()", arguments)
+
+
+def run_script(*arguments: object) -> Run:
+    return _run("import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')", arguments)
+
+
+def _run(code: str, arguments: tuple[object, ...]) -> Run:
     # The child reports its own high-water mark: the one in `getrusage` starts at the parent's.
     script = (
-        "import atexit, pathlib, patchwell_flows.cli as cli;"
-        "atexit.register(lambda: print(pathlib.Path('/proc/self/status').read_text())); cli.main()"
+        f"import atexit, pathlib; atexit.register(lambda: print(pathlib.Path('/proc/self/status').read_text())); {code}"
     )
     started = time.perf_counter()
     done = subprocess.run(
