@@ -15,7 +15,7 @@ from prefect import artifacts, get_run_logger
 import patchwell as pw
 from patchwell.paths import StrPath, located
 from patchwell.tools.slices import slices_png
-from patchwell_flows.display import printable
+from patchwell.wording import printable
 from patchwell_flows.markdown import code_block, code_span
 
 _MOST_ROWS = 100

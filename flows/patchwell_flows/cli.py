@@ -11,13 +11,14 @@ from typing import Annotated
 import typer
 
 from patchwell.errors import OptionError, PatchwellError
+from patchwell.logs import LOGGER
 from patchwell.paths import absolute_path, located
+from patchwell.wording import printable
 from patchwell_flows.display import (
     ITEMS_LISTED,
     closing_summary,
     description,
     forecast,
-    printable,
     pruned_text,
     verdict_text,
 )
@@ -141,15 +142,17 @@ def demo(
 
 
 class _Notes(logging.Handler):
+    """A progress bar replaces `sys.stderr`, so that is looked up each time."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(record.getMessage()), file=sys.stderr)
+        print(record.getMessage(), file=sys.stderr)
 
 
 def main() -> None:
     """Exits with 0 when done, 1 for bad data or a failed run, and 2 for bad usage."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale can't show is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.getLogger("patchwell").addHandler(_Notes())
+    LOGGER.addHandler(_Notes())
     try:
         app(prog_name="patchwell")
     except (PatchwellError, OSError) as error:

@@ -5,15 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from patchwell.units import Spacing, format_bytes, spacing_text
-from patchwell.wording import counted, dimensions, some
+from patchwell.wording import counted, dimensions, one_line, printable, some
 
 ITEMS_LISTED = 20
 _ITEMS_FORECAST = 8
-
-
-def printable(text: str) -> str:
-    """Names come from users' files, and must neither steer the terminal nor fail to print."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def run_summary(report: Mapping[str, Any], output: str) -> list[str]:
@@ -156,5 +151,6 @@ def _spacing(item: Mapping[str, Any]) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [list(map(one_line, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]

@@ -9,7 +9,7 @@ from prefect import get_run_logger
 from prefect.context import FlowRunContext
 
 from patchwell.errors import PatchwellError
-from patchwell_flows.display import printable
+from patchwell.logs import LOGGER
 
 
 class _ToRunLog(logging.Handler):
@@ -21,32 +21,20 @@ class _ToRunLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         run = FlowRunContext.get()
         if run is None or run is self._run:  # Other flows may be running in other threads.
-            self._context.copy().run(self._log.log, record.levelno, printable(record.getMessage()))
+            self._context.copy().run(self._log.log, record.levelno, record.getMessage())
 
 
 @contextmanager
 def library_logged() -> Iterator[None]:
     """Send the `patchwell` logger's warnings to the current run."""
-    logger, handler = logging.getLogger("patchwell"), _ToRunLog()
-    logger.addHandler(handler)
+    LOGGER.addHandler(handler := _ToRunLog())
     # The run's log goes to the console too, where each warning would otherwise appear twice.
-    propagated, logger.propagate = logger.propagate, False
-    try:
-        with printable_errors():
-            yield
-    finally:
-        logger.removeHandler(handler)
-        logger.propagate |= propagated
-
-
-@contextmanager
-def printable_errors() -> Iterator[None]:
-    """A message becomes that of a state, which can't be sent if it names a file in bytes that aren't UTF-8."""
+    propagated, LOGGER.propagate = LOGGER.propagate, False
     try:
         yield
-    except PatchwellError as error:
-        error.args = (printable(str(error)),)
-        raise
+    finally:
+        LOGGER.removeHandler(handler)
+        LOGGER.propagate |= propagated
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:

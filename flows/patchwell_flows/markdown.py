@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from patchwell_flows.display import printable
+from patchwell.wording import one_line, printable
 
 _MOST_CHARACTERS = 400
 _MOST_LINES = 80
 
 
 def code_span(text: str) -> str:
-    shown = _shortened(printable(text).replace("\n", r"\n"))
+    shown = _shortened(one_line(text))
     fence = _fence(shown, 1)
     return f"{fence} {shown} {fence}"
 

@@ -17,10 +17,10 @@ from patchwell.build.workers import Progress
 from patchwell.errors import BusyError, UnsettledError
 from patchwell.options import Options
 from patchwell.paths import StrPath
-from patchwell.wording import counted
+from patchwell.wording import counted, printable
 from patchwell_flows.artifacts import Artifacts
-from patchwell_flows.display import printable, run_summary
-from patchwell_flows.logs import library_logged, printable_errors
+from patchwell_flows.display import run_summary
+from patchwell_flows.logs import library_logged
 from patchwell_flows.parameters import GivenOptions, check_places, checked_options, dataset_flow, is_scheduled
 from patchwell_flows.report import report_of
 
@@ -33,7 +33,7 @@ progress_listener: ContextVar[Progress | None] = ContextVar("progress_listener",
 
 def _as_task(name: str, stage: Callable[..., Any]) -> Callable[..., Any]:
     # The dataset itself records finished work, so Prefect has nothing to cache or persist.
-    run = task(name=name, cache_policy=NO_CACHE, persist_result=False)(printable_errors()(stage))
+    run = task(name=name, cache_policy=NO_CACHE, persist_result=False)(stage)
     # Unquoted, a plan would be searched for futures item by item.
     return lambda *arguments: run(*map(quote, arguments))
 

@@ -17,8 +17,9 @@ from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settin
 
 from patchwell.errors import OptionError, PatchwellError
 from patchwell.recipes import Recipe
+from patchwell.wording import printable
 from patchwell_flows.deployments import MANUAL, Offer, offers
-from patchwell_flows.display import aligned, printable
+from patchwell_flows.display import aligned
 from patchwell_flows.local_server import local_server
 from patchwell_flows.server import STOP_SIGNALS, check_reachable, without_password
 

@@ -8,8 +8,9 @@ from prefect import get_run_logger
 
 from patchwell.errors import DatasetError
 from patchwell.tools.verify import verify
+from patchwell.wording import printable
 from patchwell_flows.artifacts import Artifacts
-from patchwell_flows.display import printable, verdict_text
+from patchwell_flows.display import verdict_text
 from patchwell_flows.logs import library_logged
 from patchwell_flows.parameters import check_places, dataset_flow
 

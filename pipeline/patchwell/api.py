@@ -1,11 +1,11 @@
 """The two ways to get a dataset."""
 
-import logging
 from typing import Any, Literal
 
 import numpy as np
 
 from patchwell.errors import OptionError
+from patchwell.logs import warn
 from patchwell.paths import StrPath, absolute_path, located
 from patchwell.store.cache import BlockCache, usual_folder
 from patchwell.store.mapping import usual_bound
@@ -70,5 +70,5 @@ def prepare(source: StrPath, output: StrPath, *, config: StrPath | None = None, 
     written = {} if config is None else read_recipe(config).options.model_dump(exclude_unset=True)
     outcome = Stages().run(source, output, parse_options(written | options))
     for note in outcome.notes:
-        logging.getLogger("patchwell").warning(note)
+        warn(note)
     return open(str(outcome.version.root), outcome.version.name)

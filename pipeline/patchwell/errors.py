@@ -2,6 +2,8 @@
 
 import errno
 
+from patchwell.wording import printable
+
 _PASSING = {
     *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.EINTR, errno.EMFILE, errno.ENFILE),
     *(errno.ENETDOWN, errno.ENETRESET, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN),
@@ -14,7 +16,7 @@ class PatchwellError(Exception):
     """The base class. The message names the file, the cause and any option that mends it."""
 
     def __init__(self, message: str, *, passing: bool = False) -> None:
-        super().__init__(message)
+        super().__init__(printable(message))
         # The cause lies in a disk or a network and not in the data, so trying again may help.
         self.passing = passing
 

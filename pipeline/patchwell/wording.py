@@ -5,6 +5,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must neither steer a terminal, reorder its text nor fail to print."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", r"\n")
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -13,7 +24,7 @@ def counted(count: int, noun: str) -> str:
 def some(names: Sequence[str], most: int = 4) -> str:
     """List the first few names, so that a message stays short on a large dataset."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return one_line(", ".join(names[:most])) + rest
 
 
 def grouped_notes(by_item: Iterable[tuple[str, Sequence[str]]]) -> list[str]:

@@ -1,6 +1,5 @@
 """A client of a Dask scheduler, and what its failures mean."""
 
-import logging
 import operator
 import pickle
 import secrets
@@ -13,6 +12,7 @@ from typing import Any
 from patchwell.build.remote import TOPIC, own_version
 from patchwell.errors import OptionError, PatchwellError
 from patchwell.extras import MissingExtraError, import_extra
+from patchwell.logs import warn
 
 _COUNTING_SECONDS = 1.0
 
@@ -62,7 +62,7 @@ class Connection:
             with self.explaining():
                 self._threads, self._counted_at = self._client.nthreads(), time.monotonic()
             if not self._threads and not self._has_warned:
-                logging.getLogger("patchwell").warning("Waiting for a worker: %s has none", self._address)
+                warn(f"Waiting for a worker: {self._address} has none")
             self._has_warned = not self._threads
         return self._threads
 

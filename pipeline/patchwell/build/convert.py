@@ -1,6 +1,5 @@
 """Stage 2: put each new or changed source into a finished part."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +24,7 @@ from patchwell.build.workers import Progress, Workers
 from patchwell.errors import SourceError
 from patchwell.grid import Grid
 from patchwell.labels.mask_values import NO_CLASSES, MaskClasses
+from patchwell.logs import warn
 from patchwell.paths import Location
 from patchwell.sources.opening import Fault
 from patchwell.sources.source import Source
@@ -54,7 +54,7 @@ def convert(plan: Plan, progress: Progress | None = None) -> Converted:
     bad = bad_ones(plan.faults)
     if bad and any(flags.any() for flags in plan.pending.values()):
         first, count = bad[0].message, len(distinct_messages(bad))
-        logging.getLogger("patchwell").warning("Converting the rest after %s: %s", counted(count, "bad input"), first)
+        warn(f"Converting the rest after {counted(count, 'bad input')}: {first}")
     with start_workers(plan, progress) as workers:
         return _Conversion(plan, workers).run()
 

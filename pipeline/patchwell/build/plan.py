@@ -1,6 +1,5 @@
 """Stage 1: from headers alone, decide what the dataset will hold and what must be converted. Writes nothing."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -24,6 +23,7 @@ from patchwell.build.space import Space, estimate
 from patchwell.errors import DatasetError, OptionError, SourceError, is_damage
 from patchwell.geometry import Geometry
 from patchwell.grid import Grid
+from patchwell.logs import warn
 from patchwell.options import Options
 from patchwell.paths import Location, StrPath, is_within, located, reaching
 from patchwell.sources.formats import without_suffix
@@ -73,7 +73,7 @@ def plan(source: StrPath, output: StrPath, given: Options, reserved: int = 0) ->
     name = version_to_replace(root)
     recorded, previous = _previous(root, name, given) if name else (None, None)
     if name and not recorded:
-        logging.getLogger("patchwell").warning("%s: its stored options are lost, so only those given apply", root)
+        warn(f"{root}: its stored options are lost, so only those given apply")
     # Only after the root was read, so that no listing is older than the version.
     with remembering():
         _check_apart(origin, root)

@@ -1,6 +1,5 @@
 """The four stages in order, under the dataset's lock."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from patchwell.build.plan import Plan, plan
 from patchwell.build.publish import Outcome, publish
 from patchwell.build.workers import Progress
 from patchwell.errors import DatasetError, PatchwellError, SourceError
+from patchwell.logs import warn
 from patchwell.options import Options
 from patchwell.paths import StrPath, located
 from patchwell.store.patch_index import VoxelIndex
@@ -40,7 +40,7 @@ class Stages:
             except PatchwellError as error:
                 if not error.passing:
                     raise
-                logging.getLogger("patchwell").warning("Trying again in %g s, after: %s", seconds, error)
+                warn(f"Trying again in {seconds:g} s, after: {error}")
             time.sleep(seconds)
         return self._attempt(source, output, options, progress, is_last=True)
 

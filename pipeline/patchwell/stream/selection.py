@@ -1,12 +1,12 @@
 """What a Dataset is made of, and hands on to its patches and bags."""
 
-import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.errors import OptionError
+from patchwell.logs import warn
 from patchwell.store.ragged import Integers
 from patchwell.store.versions import Version
 from patchwell.store.voxels import VoxelReader
@@ -40,7 +40,7 @@ class Selection:
         return some([self.version.ids[row] for row in self.rows[chosen].tolist()])
 
     def warn(self, message: str) -> None:
-        logging.getLogger("patchwell").warning("%s: %s", self.version.root, message)
+        warn(f"{self.version.root}: {message}")
 
     def split(self, name: str, fold: int) -> "Selection":
         version, rows = self.version, self.rows

@@ -1,6 +1,5 @@
 """Raw files as items, treated as a training set was and stored nowhere."""
 
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,6 +23,7 @@ from patchwell.errors import MissingItemError, OptionError
 from patchwell.geometry import Box, Geometry, triple
 from patchwell.grid import Grid, Sides
 from patchwell.lazy import lazy_property
+from patchwell.logs import warn
 from patchwell.options import parse_options
 from patchwell.paths import StrPath, located
 from patchwell.quantiles import Floats, Quantiles
@@ -221,7 +221,7 @@ def scan(source: StrPath, *, like: Any, **options: Any) -> Scan:
     if faults and settings.options.on_error == "fail":
         raise one_error(faults, can_skip=True)
     for note in [*inputs.notes, *(f"skipped {fault.message}" for fault in faults)]:
-        logging.getLogger("patchwell").warning(note)
+        warn(note)
     return Scan(sources, preprocessing, budget, {fault.name: fault.message for fault in faults})
 
 
