@@ -48,6 +48,7 @@ def test_info(folder):
     summary = json.loads(run_command("info", folder / "out", "--json").stdout)
     assert summary["mean"] == dataset.stats.mean.tolist()
     assert [item["zarr_path"] for item in summary["items"]] == [item.zarr_path for item in dataset]
+    assert [line.split()[-1] for line in text.splitlines()[-2:]] == [item.zarr_path for item in dataset]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +97,7 @@ def test_verify_names_the_damaged_item_and_prune_frees_its_part(folder):
 
 
 def test_datasets_can_be_named_by_url(folder, bucket):
+    assert "-> about 525 kB\n" in run_command("prepare", folder / "raw", f"{bucket}/out", "--dry-run").stdout
     version = pw.prepare(folder / "raw", f"{bucket}/out").version
     said = {
         name: json.loads(run_command(name, f"{bucket}/out", "--json").stdout) for name in ("info", "verify", "prune")

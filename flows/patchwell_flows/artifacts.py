@@ -1,6 +1,5 @@
 """What a run shows in Prefect's UI. None of it is worth failing a run for."""
 
-import base64
 import hashlib
 import re
 import threading
@@ -14,11 +13,12 @@ from prefect import artifacts, get_run_logger
 
 import patchwell as pw
 from patchwell.paths import StrPath, located
-from patchwell.tools.slices import slices_png
+from patchwell.showing.drawing import data_url
 from patchwell.wording import printable
 from patchwell_flows.markdown import code_block, code_span
 
 _MOST_ROWS = 100
+_PREVIEW_SIDE = 256
 _PROGRESS_SECONDS = 2.0
 
 
@@ -47,7 +47,7 @@ class Artifacts:
         with _optional("preview"):
             opened = pw.open(dataset, version, io="read")
             item = opened[len(opened) - 1]  # Where files are numbered, the newest.
-            url = f"data:image/png;base64,{base64.b64encode(slices_png(item)).decode()}"
+            url = data_url(item._figure(_PREVIEW_SIDE).image)
             artifacts.create_image_artifact(url, f"{self._prefix}-preview", code_span(item.id))
 
     @contextmanager

@@ -20,6 +20,7 @@ from patchwell_flows.display import (
     description,
     forecast,
     pruned_text,
+    report_text,
     verdict_text,
 )
 from patchwell_flows.flags import OptionFlags, options_from
@@ -79,11 +80,56 @@ def prepare(
 @app.command()
 def info(dataset: Dataset, as_json: AsJson = False) -> None:
     """Describe a dataset and its items."""
+    from patchwell.showing.summary import summarise
     from patchwell.store.versions import Version
-    from patchwell.tools.summary import summarise
 
     summary = asdict(summarise(Version(located(dataset).resolve()), None if as_json else ITEMS_LISTED))
     typer.echo(json.dumps(summary, indent=2) if as_json else description(summary))
+
+
+@app.command()
+def report(
+    dataset: Dataset,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Default: the dataset's name with .html, here."),
+    ] = None,
+) -> None:
+    """Write one HTML file with what looks wrong, slices, patches, histograms and class counts."""
+    from patchwell.tools.report import write_report
+
+    file, findings = write_report(dataset, output)
+    typer.echo(report_text(str(file), [finding.title for finding in findings]))
+
+
+@app.command()
+def export(
+    places: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="(DATASET ID | PREDICTION) FILE", help="FILE ends in .mrc, .tif, .ome.tif, .nii or .nii.gz."
+        ),
+    ],
+    mask: Annotated[bool, typer.Option("--mask", help="Write the item's mask, as class ids.")] = False,
+    paired: Annotated[bool, typer.Option("--paired", help="Write the item's paired image.")] = False,
+    channel: Annotated[int | None, typer.Option(min=0, metavar="N", help="Write one channel, counted from 0.")] = None,
+    argmax: Annotated[bool, typer.Option("--argmax", help="Write the number of each voxel's highest channel.")] = False,
+) -> None:
+    """Write an item, or what `predict` saved, as MRC, TIFF or NIfTI with its spacing."""
+    from patchwell.tools import export as exporting
+
+    if len(places) not in (2, 3):
+        raise OptionError("give DATASET, ID and FILE, or PREDICTION and FILE")
+    if (mask and paired) or (argmax and channel is not None):
+        raise OptionError("give only one of --mask and --paired, and only one of --channel and --argmax")
+    if len(places) == 3:
+        voxels = exporting.of_item(places[0], places[1], "mask" if mask else "paired" if paired else "image")
+    elif mask or paired:
+        raise OptionError("--mask and --paired are for an item: give DATASET, ID and FILE")
+    else:
+        voxels = exporting.of_prediction(places[0])
+    chosen = voxels.highest() if argmax else voxels if channel is None else voxels.channel(channel)
+    typer.echo(printable(exporting.export(chosen, places[-1])))
 
 
 @app.command()

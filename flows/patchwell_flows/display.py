@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from patchwell.showing.facts import all_facts, amounts, facts, items_text
 from patchwell.units import Spacing, format_bytes, spacing_text
 from patchwell.wording import counted, dimensions, one_line, printable, some
 
@@ -15,7 +16,12 @@ def run_summary(report: Mapping[str, Any], output: str) -> list[str]:
     items, converted = report["item_count"], report["converted"]
     reused = f" ({converted:,} converted, {items - converted:,} reused)" if converted < items else ""
     title = f"Prepared {output}{reused}" if report["published"] else f"{output} is up to date"
-    return [title, *_facts(report), *(f"Note: {note}" for note in report["notes"]), *_skipped(report)]
+    return [
+        title,
+        *aligned(list(facts(report).items())),
+        *(f"Note: {note}" for note in report["notes"]),
+        *_skipped(report),
+    ]
 
 
 def closing_summary(report: Mapping[str, Any], output: str) -> str:
@@ -38,38 +44,42 @@ def closing_summary(report: Mapping[str, Any], output: str) -> str:
 
 
 def description(summary: Mapping[str, Any]) -> str:
-    items = [item | {"spacing": _spacing(item), "error": f"{item['error']:.2g}"} for item in summary["items"]]
-    table = _table(
-        items, ["id", "shape", "spacing", "dtype", "error", "points", "label", "fold"], summary["item_count"]
-    )
-    figures = ", ".join(
-        f"{name} {some([f'{value:.6g}' for value in summary[name]]).replace(',', ' /')}"
-        for name in ("mean", "std", "min", "max")
-    )
-    extra = [("values", figures), ("source", summary["source"]), ("version", summary["version"])]
-    return printable("\n".join([summary["path"], *_facts(summary, extra), *_skipped(summary), "", *table]))
+    items = [
+        item
+        | {
+            "spacing": _spacing(item),
+            "error": f"{item['error']:.2g}",
+            "path": item["zarr_path"],
+            "row": item["zarr_row"],
+        }
+        for item in summary["items"]
+    ]
+    columns = ["id", "shape", "spacing", "dtype", "error", "points", "label", "fold", "path", "row"]
+    table, head = _table(items, columns, summary["item_count"]), aligned(list(all_facts(summary).items()))
+    return printable("\n".join([summary["path"], *head, *_skipped(summary), "", *table]))
 
 
 def forecast(found: Mapping[str, Any]) -> str:
     count, fresh = found["item_count"], found["to_convert"]
     unpacking = f", and {format_bytes(found['scratch_bytes'])} while unpacking" if found["scratch_bytes"] else ""
+    free = "" if found["free_bytes"] is None else f"; {format_bytes(found['free_bytes'])} free"
     about = "at most about" if found["options"].get("compression") == "zstd" else "about"
-    facts = {
-        "items": _items(found) + (f"; {fresh:,} to convert" if fresh < count else ""),
+    foreseen = {
+        "items": items_text(found) + (f"; {fresh:,} to convert" if fresh < count else ""),
         "read as": "; ".join(f"{kind} ({n:,})" for kind, n in list(found["read_as"].items())[:4]),
         "masks": found["masks"] and f"{found['masks']:,}",
         "paired": found["paired"] and f"{found['paired']:,}",
-        "points": _amounts(found["points"]),
+        "points": amounts(found["points"]),
         "labels": found["labelled"] and f"{found['labelled']:,}: {some(found['label_classes'], 12) or 'numbers'}",
         "folds": f"{len(found['folds'])}, of {counted(found['groups'], 'group')}",
         "patch": dimensions(found["patch"]),
         "size": f"{format_bytes(found['source_bytes'])} -> {about} {format_bytes(found['expected_bytes'])}"
-        f"{' more' if fresh < count else ''}{unpacking}; {format_bytes(found['free_bytes'])} free",
+        f"{' more' if fresh < count else ''}{unpacking}{free}",
     }
     columns = ["id", "file", "shape", "spacing", "mask", "paired", "points", "label"]
     lines = [
         f"Dry run of {found['source']}: nothing was written",
-        *aligned([fact for fact in facts.items() if fact[1]]),
+        *aligned([fact for fact in foreseen.items() if fact[1]]),
         "",
         *_table(found["items"][:_ITEMS_FORECAST], columns, count),
         *([""] if found["notes"] or found["faults"] or found["refusal"] else []),
@@ -93,6 +103,11 @@ def verdict_text(verdict: Mapping[str, Any]) -> str:
     return printable("\n".join(lines))
 
 
+def report_text(file: str, findings: Sequence[str]) -> str:
+    lines = [f"Wrote {file}, with {counted(len(findings), 'finding')}", *(f"  {title}" for title in findings)]
+    return printable("\n".join(lines))
+
+
 def pruned_text(pruned: Mapping[str, Any]) -> str:
     removed = f"{counted(pruned['versions'], 'version')} and {counted(pruned['parts'], 'part')}"
     result = f"removed {removed}, which freed {format_bytes(pruned['freed_bytes'])}"
@@ -107,37 +122,6 @@ def _table(items: Sequence[Mapping[str, Any]], columns: Sequence[str], count: in
     used = [name for name in columns if any(item[name] is not None for item in items)]
     more = [f"  and {count - len(items):,} more; --json lists them"] if count > len(items) else []
     return aligned([used, *([cell(item[name]) for name in used] for item in items)]) + more
-
-
-def _items(summary: Mapping[str, Any]) -> str:
-    kind, shapes = "volume" if len(summary["patch"]) == 3 else "image", list(summary["shapes"])
-    sizes = ", ".join(shapes[:2]) + (" and other sizes" if shapes[2:] else "")
-    return f"{counted(summary['item_count'], kind)} of {sizes}, {counted(summary['channels'], 'channel')}"
-
-
-def _amounts(counts: Mapping[str, int]) -> str:
-    return some([f"{name} {count:,}" for name, count in counts.items()], 12)
-
-
-def _facts(summary: Mapping[str, Any], extra: Sequence[tuple[str, str]] = ()) -> list[str]:
-    before, after, dtypes, worst = (summary[name] for name in ("source_bytes", "stored_bytes", "dtypes", "worst_error"))
-    kept = "".join(f", compression={kind}" for kind in summary["compression"] if kind != "none")
-    patch, stride = dimensions(summary["patch"]), dimensions(summary["stride"])
-    labels = {f"{name}:": count for name, count in summary["labels"].items()}
-    facts = {
-        "items": _items(summary),
-        "spacing": some(list(summary["spacings"]), 2),
-        "size": f"{format_bytes(before)} -> {format_bytes(after)} ({after / max(before, 1):.0%}){kept}",
-        "dtype": ", ".join(f"{name} ({count:,})" if len(dtypes) > 1 else name for name, count in dtypes.items()),
-        "worst error": f"{worst:.2g} std" if worst else "0 (exact)",
-        "mask voxels": _amounts({f"{name}:": count for name, count in summary["mask_voxels"].items()}),
-        "paired": summary["paired"] and f"{summary['paired']:,}",
-        "points": _amounts(summary["points"]),
-        "labels": _amounts(labels) or (summary["labelled"] and counted(summary["labelled"], "number")),
-        "folds": f"{' + '.join(f'{n:,}' for n in summary['folds'].values())} in {counted(summary['groups'], 'group')}",
-        "patch index": f"{summary['patches']:,} of {patch}, stride {stride}",
-    }
-    return aligned([*(fact for fact in facts.items() if fact[1]), *extra])
 
 
 def _skipped(summary: Mapping[str, Any]) -> list[str]:

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from patchwell.wording import one_line, printable
+from patchwell.wording import one_line, printable, shortened
 
 _MOST_CHARACTERS = 400
 _MOST_LINES = 80
 
 
 def code_span(text: str) -> str:
-    shown = _shortened(one_line(text))
+    shown = shortened(one_line(text), _MOST_CHARACTERS)
     fence = _fence(shown, 1)
     return f"{fence} {shown} {fence}"
 
@@ -18,15 +18,9 @@ def code_span(text: str) -> str:
 def code_block(lines: Sequence[str]) -> str:
     every = printable("\n".join(lines)).split("\n")
     more = [f"and {len(every) - _MOST_LINES:,} more lines"] if len(every) > _MOST_LINES else []
-    shown = "\n".join([*map(_shortened, every[:_MOST_LINES]), *more])
+    shown = "\n".join([*(shortened(line, _MOST_CHARACTERS) for line in every[:_MOST_LINES]), *more])
     fence = _fence(shown, 3)
     return f"{fence}text\n{shown}\n{fence}"
-
-
-def _shortened(line: str) -> str:
-    """A message starts with a path and ends with the cause, so the middle goes."""
-    half = _MOST_CHARACTERS // 2
-    return line if len(line) <= _MOST_CHARACTERS else f"{line[:half]}…{line[-half:]}"
 
 
 def _fence(text: str, least: int) -> str:

@@ -22,7 +22,7 @@ from patchwell_flows.artifacts import Artifacts
 from patchwell_flows.display import run_summary
 from patchwell_flows.logs import library_logged
 from patchwell_flows.parameters import GivenOptions, check_places, checked_options, dataset_flow, is_scheduled
-from patchwell_flows.report import report_of
+from patchwell_flows.result import result_of
 
 # What loading Prefect adds to the resident size.
 _PREFECT_BYTES = 150_000_000
@@ -66,7 +66,7 @@ def prepare_dataset(source: str | Path, output: str | Path, options: GivenOption
         log.warning(printable(note))
     result = f"{'Published' if outcome.published else 'Up to date at'} version {outcome.version.name}"
     log.info(result)
-    report, skipped = report_of(outcome), outcome.version.skipped
+    report, skipped = result_of(outcome), outcome.version.skipped
     shown.text("summary", [*run_summary(report, report["path"]), f"Version: {report['version']}"])
     shown.table("skipped", ["file", "cause"], skipped)
     if outcome.published:

@@ -14,7 +14,7 @@ from patchwell.build.workers import Progress
 from patchwell.options import Options
 from patchwell.tools.preview import preview
 from patchwell.tools.verify import verify
-from patchwell_flows.report import MOST_ITEMS, report_of
+from patchwell_flows.result import MOST_ITEMS, result_of
 from patchwell_flows.server import check_reachable, configure_for_command, configured_api, start_temporary_server
 
 
@@ -23,7 +23,7 @@ def run_prepare(source: str, output: str, options: Options, as_flow: bool) -> di
     api = configured_api()
     if not (as_flow or api):
         with _progress_bar("Reading headers") as progress:
-            return report_of(Stages().run(source, output, options, progress))
+            return result_of(Stages().run(source, output, options, progress))
 
     with _progress_bar("Starting the Prefect flow") as progress:
         from patchwell_flows.prepare import prepare_dataset, progress_listener

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from patchwell.api import open, prepare
     from patchwell.options import Options
     from patchwell.points import Points
+    from patchwell.showing.drawing import Drawing
     from patchwell.stats import Stats
     from patchwell.stream.augmenting import Augment
     from patchwell.stream.bags import Bag, Bags
@@ -25,6 +26,7 @@ __all__ = [
     "Bags",
     "Dataset",
     "DatasetError",
+    "Drawing",
     "Item",
     "MissingItemError",
     "OptionError",
@@ -49,6 +51,7 @@ _HOMES = {
     "Bag": "stream.bags",
     "Bags": "stream.bags",
     "Dataset": "stream.dataset",
+    "Drawing": "showing.drawing",
     "Item": "stream.item",
     "Options": "options",
     "Patches": "stream.patches",

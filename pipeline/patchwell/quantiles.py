@@ -63,6 +63,10 @@ class Quantiles:
         between = lower + (upper - lower) * (position % 1)
         return np.asarray(np.select([shares == 0, shares == 1], [self.values[0], self.values[-1]], between))
 
+    def histogram(self, edges: Floats) -> Floats:
+        """How many values lie in each bin, as `numpy.histogram` has them."""
+        return np.diff(np.append(self._rank_at(edges[:-1], "left"), self._rank_at(edges[-1:], "right")))
+
     def core_std(self) -> float:
         """The std of the values between the 0.1 and 99.9 percentiles, which hot pixels can't inflate."""
         low, high = self.percentile(CORE_PERCENTILES)

@@ -22,15 +22,16 @@ class Moments:
     min: Floats
     max: Floats
 
-    def pooled(self) -> "Moments":
-        """Merge the rows into the moments of all their values together."""
-        count = self.count.sum(axis=0)
-        low, high = self.min.min(axis=0), self.max.max(axis=0)
-        shares = self.count / count
-        # Clipping keeps the std of constant data at exactly zero.
-        mean = np.clip((shares * self.mean).sum(axis=0), low, high)
-        variance = (shares * (self.std**2 + (self.mean - mean) ** 2)).sum(axis=0)
-        return Moments(count, self.non_finite.sum(axis=0), mean, np.sqrt(variance), low, high)
+
+def pooled(rows: Moments) -> Moments:
+    """The moments of all the rows' values together."""
+    count = rows.count.sum(axis=0)
+    low, high = rows.min.min(axis=0), rows.max.max(axis=0)
+    shares = rows.count / count
+    # Clipping keeps the std of constant data at exactly zero.
+    mean = np.clip((shares * rows.mean).sum(axis=0), low, high)
+    variance = (shares * (rows.std**2 + (rows.mean - mean) ** 2)).sum(axis=0)
+    return Moments(count, rows.non_finite.sum(axis=0), mean, np.sqrt(variance), low, high)
 
 
 @dataclass(frozen=True, eq=False)

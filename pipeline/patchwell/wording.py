@@ -17,6 +17,11 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", r"\n")
 
 
+def shortened(line: str, most: int) -> str:
+    """A message starts with a path and ends with the cause, so the middle goes."""
+    return line if len(line) <= most else f"{line[: most // 2]}…{line[-(most // 2) :]}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -17,10 +17,10 @@ from patchwell.sources.header import shared
 from patchwell.sources.opening import Fault, Opened, open_files
 from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
-from patchwell.store.root import is_dataset
+from patchwell.store.root import COMPANIONS, is_dataset
 from patchwell.wording import counted, dimensions, grouped_notes, some
 
-_NOUNS = {"mask": "mask", "paired": "paired image"}
+_NOUNS = {role: noun for role, (noun, _) in COMPANIONS.items()}
 _WORDS = {"mask": MASK_WORDS, "paired": TARGET_WORDS}
 
 

@@ -84,8 +84,7 @@ def write_image(
         return (array, shards), np.sum(squared_errors, axis=0)
 
     (array, shards), figures = downcast(source, surveyed.measured, options, write)
-    affine, fields = source.traits.affine, origin_of(source, key).fields() | figures.fields()
-    fields["affine"] = source.regrid.affine(affine) if affine and source.regrid else affine
+    fields = origin_of(source, key).fields() | figures.fields() | {"affine": source.affine}
     return Written(array, shards, fields, surveyed.quantiles)
 
 

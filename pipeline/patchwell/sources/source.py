@@ -15,7 +15,7 @@ from patchwell.sources.channels import with_channels
 from patchwell.sources.find import Found
 from patchwell.sources.fingerprint import fingerprint
 from patchwell.sources.formats import naming
-from patchwell.sources.header import PIECE_BYTES, BlockArray, Region, Traits, shared
+from patchwell.sources.header import PIECE_BYTES, Affine, BlockArray, Region, Traits, shared
 from patchwell.sources.picture import Picture
 from patchwell.sources.regrid import Regrid
 from patchwell.sources.views import Stacked
@@ -45,6 +45,11 @@ class Source:
     @property
     def geometry(self) -> Geometry:
         return self.regrid.after if self.regrid else self.native
+
+    @property
+    def affine(self) -> Affine | None:
+        own = self.traits.affine
+        return self.regrid.affine(own) if own and self.regrid else own
 
     @property
     def array_id(self) -> str:

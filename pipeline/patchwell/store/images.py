@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from patchwell.geometry import Box, Geometry, Triple, triple
 from patchwell.lazy import lazy_property
 from patchwell.paths import Location
-from patchwell.quantiles import Quantiles
+from patchwell.quantiles import Floats, Quantiles
 from patchwell.store import files
 from patchwell.store.arrays import chunk_key
 from patchwell.store.layout import Layout
-from patchwell.store.ome import LEVEL, MASK, stored_axes, write_image_metadata
+from patchwell.store.ome import CONTRAST, LEVEL, MASK, stored_axes, write_image_metadata
 from patchwell.store.parts import Part, Stretch, finish_part
 from patchwell.store.ragged import Integers
 from patchwell.store.rows import Fields, MaskIds
@@ -54,6 +54,14 @@ class Written:
     shards: Sequence[ShardRecord]
     fields: Fields
     quantiles: Sequence[Quantiles] = ()
+
+    @property
+    def levels(self) -> Floats | None:
+        """As `display_attributes` takes them; None for a mask."""
+        if not self.quantiles:
+            return None
+        values = np.array([channel.percentile([0, *CONTRAST, 100]) for channel in self.quantiles])
+        return np.asarray((values.T - self.fields["offset"]) / self.fields["scale"]).T
 
     def as_record(self) -> dict[str, Any]:
         storage, shard = self.array.storage, self.array.layout.shard
@@ -115,6 +123,6 @@ class Image(Part):
 def finish_image(item_id: str, geometry: Geometry, image: Written, mask: Written | None) -> None:
     for written in filter(None, [image, mask]):
         array = written.array
-        write_image_metadata(array.folder, item_id, geometry.spacing, array.layout, array.storage)
+        write_image_metadata(array.folder, item_id, geometry.spacing, array.layout, array.storage, written.levels)
     record = image.as_record() | {"kind": "image", "mask": mask and mask.as_record()}
     finish_part(image.array.folder, record, image.quantiles)

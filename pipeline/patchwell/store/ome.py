@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from patchwell.geometry import triple
 from patchwell.paths import Location
+from patchwell.quantiles import Floats
 from patchwell.store.arrays import array_metadata
 from patchwell.store.files import write_file
 from patchwell.store.layout import Layout
@@ -13,6 +15,10 @@ from patchwell.units import SI_NAMES, Spacing
 
 LEVEL = "0"
 MASK = "labels/mask"
+
+# The percentiles that viewers and pictures show as black and white.
+CONTRAST = (0.5, 99.5)
+_COLOURS = ("FF0000", "00FF00", "0000FF", "FF00FF", "00FFFF", "FFFF00")
 
 Value = TypeVar("Value")
 
@@ -32,9 +38,28 @@ def image_attributes(name: str, spacing: Spacing | None, ndim: int, *, has_chann
     return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": [level]}]}
 
 
+def display_attributes(levels: Floats, shape: Sequence[int]) -> dict[str, Any]:
+    """From each channel's least stored value, the two to show as black and white, and its greatest."""
+    in_colour, channels = (len(levels), len(shape)) == (3, 2), []
+    for number, (least, start, end, most) in enumerate(levels.tolist()):
+        most = most if least < most else least + max(abs(least), 1)
+        start, end = (start, end) if start < end else (least, most)
+        channels.append(
+            {
+                "label": f"channel {number}",
+                "color": _COLOURS[number] if in_colour else _COLOURS[number % len(_COLOURS)] if number else "FFFFFF",
+                "active": in_colour or not number,
+                "window": {"min": least, "start": start, "end": end, "max": most},
+            }
+        )
+    view = {"model": "color" if len(levels) > 1 else "greyscale", "defaultZ": triple(shape)[0] // 2}
+    return {"omero": {"channels": channels, "rdefs": view}}
+
+
 def write_image_metadata(
-    folder: Location, name: str, spacing: Spacing | None, layout: Layout, storage: Storage
+    folder: Location, name: str, spacing: Spacing | None, layout: Layout, storage: Storage, levels: Floats | None
 ) -> None:
+    """A mask has no `levels`."""
     metadata = array_metadata(
         stored_axes(storage, storage.channels, layout.extent),
         storage.dtype,
@@ -44,7 +69,9 @@ def write_image_metadata(
     )
     write_file(folder / LEVEL / METADATA, metadata)
     ome = image_attributes(name, spacing, storage.ndim, has_channels=storage.channels > 1)
-    if storage.is_mask:
+    if levels is not None:
+        ome |= display_attributes(levels, layout.extent[-storage.ndim :])
+    else:
         ome["image-label"] = {"source": {"image": "../../"}}
         write_group(folder.parent, {"ome": {"version": "0.5", "labels": [folder.name]}})
     write_group(folder, {"ome": ome})

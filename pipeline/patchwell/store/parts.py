@@ -127,6 +127,10 @@ class Part(ABC):
     def all_finite(self) -> list[bool]:
         return list((self.column("non_finite").sum(axis=1) == 0).tolist())
 
+    def holds_whole_numbers(self, rows: Integers | int) -> bool:
+        scale, offset = self.encoding.scale[rows], self.encoding.offset[rows]
+        return self.storage.dtype.kind != "f" and bool((scale == 1).all()) and not (offset % 1).any()
+
     def quantiles(self) -> list[Quantiles]:
         """Of all its items together, for each channel."""
         channels, values, ranks = read_array(self.folder / RECORD / "quantiles").T

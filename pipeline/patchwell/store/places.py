@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 
 from patchwell.errors import DatasetError
 from patchwell.paths import Location
+from patchwell.quantiles import Floats
 from patchwell.store import files
 from patchwell.store.images import Image
 from patchwell.store.packs import Pack
 from patchwell.store.parts import RECORD, Part, part_path
 from patchwell.store.ragged import Integers
 from patchwell.store.records import read_record
+from patchwell.store.rows import UNITS
+from patchwell.units import ANGSTROMS
 
 NOWHERE = -1
 
@@ -80,6 +83,12 @@ class Places:
                 out = np.zeros((len(self.part), *values.shape[1:]), values.dtype)
             out[items] = values[rows]
         return np.zeros(len(self.part), np.int64) if out is None else out
+
+    @property
+    def spacings(self) -> Floats:
+        """Each item's voxel size in angstroms, or 0 where that is unknown."""
+        units = np.array([ANGSTROMS.get(unit or "", 0) for unit in UNITS])
+        return np.asarray(self.column("spacing") * units[self.column("unit"), None])
 
     def tidied(self) -> "Places":
         """With only the names that are used, in order, so that equal places are stored alike."""

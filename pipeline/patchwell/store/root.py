@@ -15,7 +15,9 @@ from patchwell.store.records import METADATA, group_metadata, read_attributes, r
 
 FORMAT = 1
 VERSIONS = "versions"
-ROLES = ("image", "mask", "paired")
+# By role: what it is called, and the option that stores it.
+COMPANIONS = {"mask": ("mask", "masks"), "paired": ("paired image", "paired")}
+ROLES = ("image", *COMPANIONS)
 VERSION_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
 
 _NEXT_ROOT = "next-root"

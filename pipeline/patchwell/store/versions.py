@@ -15,7 +15,7 @@ from patchwell.lazy import lazy_property
 from patchwell.paths import Location
 from patchwell.points import Points
 from patchwell.quantiles import Quantiles
-from patchwell.stats import Moments, Stats
+from patchwell.stats import Moments, Stats, pooled
 from patchwell.store import files
 from patchwell.store.arrays import read_array, unpack_text
 from patchwell.store.distribution import quantiles_of
@@ -128,6 +128,10 @@ class Version:
             return None
         return int(value) if self.label_classes else float(value)
 
+    def label_name(self, row: int) -> str | float | None:
+        label = self.label(row)
+        return self.label_classes[label] if isinstance(label, int) else label
+
     def keys(self, role: str) -> Integers:
         return self.column(f"{role}/key") if role in self.tables else np.zeros(self.size, np.int64)
 
@@ -152,7 +156,10 @@ class Version:
 
     def moments(self, rows: Integers) -> Moments:
         """Those of these items together."""
-        return Moments(*(self.column(f"stats/{field.name}")[rows] for field in fields(Moments))).pooled()
+        return pooled(self.item_moments(rows))
+
+    def item_moments(self, rows: Integers | slice = slice(None)) -> Moments:
+        return Moments(*(self.column(f"stats/{field.name}")[rows] for field in fields(Moments)))
 
     def stats(self, rows: Integers) -> Stats:
         return Stats(**vars(self.moments(rows)), _load_quantiles=partial(_quantiles, self, rows))
@@ -160,7 +167,7 @@ class Version:
     def paired_moments(self, rows: Integers) -> Moments:
         """Those of these items' paired images together."""
         places = self.paired.take(rows[self.paired.found[rows]])
-        return Moments(*(places.column(field.name) for field in fields(Moments))).pooled()
+        return pooled(Moments(*(places.column(field.name) for field in fields(Moments))))
 
     @property
     def has_points(self) -> NDArray[np.bool_]:

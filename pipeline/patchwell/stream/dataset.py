@@ -10,6 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 from patchwell.errors import MissingItemError, OptionError
 from patchwell.grid import Grid, Sides, per_axis
 from patchwell.lazy import lazy_property
+from patchwell.showing.facts import all_facts
+from patchwell.showing.markup import facts_table, in_notebook, tag
+from patchwell.showing.summary import summarise
 from patchwell.stats import Stats
 from patchwell.stream.arguments import flag, only_for, position_in
 from patchwell.stream.augmenting import Augment, Turner
@@ -25,7 +28,7 @@ from patchwell.stream.sampling import SamplerName, Sampling
 from patchwell.stream.selection import Selection
 from patchwell.stream.targets import PairedStats, Targeting, TargetName
 from patchwell.stream.transforming import Hook, Transform
-from patchwell.wording import counted, suggestion
+from patchwell.wording import counted, some, suggestion
 
 
 class Dataset:
@@ -39,6 +42,15 @@ class Dataset:
 
     def __repr__(self) -> str:
         return f"<Dataset {str(self._version.root)!r}: {counted(len(self), 'item')}, version {self.version}>"
+
+    def _repr_html_(self) -> str:
+        facts = all_facts(vars(summarise(self._version, 0, self._rows))) | {"ids": some(self.ids, 8)}
+        if len(self) < self._version.size:  # A pack's bytes aren't divided among its items.
+            del facts["size"]
+        elif self.skipped:
+            facts["skipped"] = some(list(self.skipped))
+        side = f" ({self._selection.side})" if self._selection.side else ""
+        return str(in_notebook(tag("b", f"Dataset {self._version.root}{side}"), facts_table(facts.items())))
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -2,27 +2,32 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.errors import OptionError
 from patchwell.geometry import Box, Geometry, triple
-from patchwell.grid import Sides, per_axis
+from patchwell.grid import Sides, per_axis, whole_number
 from patchwell.lazy import lazy_property
-from patchwell.points import Points
+from patchwell.points import Points, inside
 from patchwell.quantiles import Floats
+from patchwell.showing.scenes import Scene
 from patchwell.stats import Stats
 from patchwell.store.images import Image
 from patchwell.store.parts import Part
-from patchwell.store.places import Places
+from patchwell.store.root import COMPANIONS
 from patchwell.stream.buffers import BufferPool
 from patchwell.stream.cuts import Cuts
 from patchwell.stream.normalising import Normaliser
 from patchwell.stream.preprocessing import SHAPING, Preprocessing, normaliser_of, preprocessing_of
 from patchwell.stream.selection import Selection
+from patchwell.stream.staging import labelled_voxel, radii_in_voxels
 from patchwell.wording import dimensions
+
+if TYPE_CHECKING:
+    from patchwell.showing.drawing import Drawing, Figure
 
 
 class BaseItem(ABC):
@@ -67,6 +72,35 @@ class BaseItem(ABC):
 
     @property
     @abstractmethod
+    def affine(self) -> Floats | None:
+        """Of a NIfTI or DICOM volume: from (x, y, z, 1) voxel indices to millimetres right, anterior and superior."""
+
+    @abstractmethod
+    def read(self, origin: Sides | None = None, size: Sides | None = None) -> NDArray[np.float32]: ...
+
+    def show(self, through: Sides | None = None, *, channel: int | None = None, pixels: int = 320) -> "Drawing":
+        """Draw an image, or a volume's three slices, with any mask and points. Raises `PatchwellError`.
+
+        through: the voxel that the slices meet in; by default one with a label, or else the middle.
+        channel: by default the first, or all three of a colour image. pixels: the length of the longest axis.
+        """
+        from patchwell.showing.drawing import Drawing
+
+        voxel = None if through is None else per_axis("through", through, len(self.shape), positive=False)
+        if voxel and not inside(np.array([voxel]), self.shape):
+            raise OptionError(f"through={through!r}: expected a voxel of {self!r}")
+        return Drawing([self._figure(whole_number("pixels", pixels, least=1), voxel, channel)])
+
+    def _figure(self, side: int, through: tuple[int, ...] | None = None, channel: int | None = None) -> "Figure":
+        from patchwell.showing.drawing import figures_of
+
+        return figures_of([self._scene()], side, through, channel)[0]
+
+    def _scene(self) -> Scene:
+        return Scene(f"{self.id}, {dimensions(self.shape)}", self.shape, self.channels, self.spacing, self.read)
+
+    @property
+    @abstractmethod
     def _geometry(self) -> Geometry: ...
 
     @property
@@ -94,6 +128,9 @@ class Item(BaseItem):
     def __init__(self, selection: Selection, row: int) -> None:
         self._selection, self._version, self._reader, self._row = selection, selection.version, selection.reader, row
 
+    def __reduce__(self) -> tuple[type["Item"], tuple[Selection, int]]:
+        return Item, (self._selection, self._row)
+
     def __repr__(self) -> str:
         return f"<Item {self.id!r}: {dimensions(self.shape)}, stored as {self.dtype}>"
 
@@ -119,7 +156,6 @@ class Item(BaseItem):
 
     @property
     def affine(self) -> Floats | None:
-        """Of a NIfTI or DICOM volume: from (x, y, z, 1) voxel indices to millimetres right, anterior and superior."""
         part, _ = self._place
         return np.array(part.affine) if isinstance(part, Image) and part.affine else None
 
@@ -180,17 +216,47 @@ class Item(BaseItem):
     def read_mask(self, origin: Sides | None = None, size: Sides | None = None) -> NDArray[np.int32]:
         """The class ids in a box, as (*size)."""
         box = self._box(origin, size)
-        ids = self._reader.class_ids(*self._companion(self._version.masks, "mask", "masks"), box)
+        ids = self._reader.class_ids(*self._stored("mask"), box)
         return ids.reshape(box.shape[-self._geometry.ndim :])
 
     def read_paired(self, origin: Sides | None = None, size: Sides | None = None) -> NDArray[np.float32]:
         """As `read`, of the paired image."""
-        return self._values(self._companion(self._version.paired, "paired image", "paired"), origin, size)
+        return self._values(self._stored("paired"), origin, size)
 
-    def _companion(self, places: Places, noun: str, option: str) -> tuple[Part, int]:
-        if place := places.at(self._row):
+    def to_dask(self, chunks: Any = "auto") -> Any:
+        """A lazy float32 `dask.array.Array` of (C, *shape), in the source's units. `chunks` is as for Dask."""
+        from patchwell.stream.lazy_array import lazy_array
+
+        # Every task may be pickled, and needs no other item.
+        alone = Item(Selection(self._version, self._reader, np.array([self._row])), self._row)
+        stored = (self.channels, *self._place[0].storage.chunk[-len(self.shape) :])
+        name = f"patchwell-{self._version.name}-{self._row}"
+        return lazy_array(alone.read, (self.channels, *self.shape), stored, chunks, name)
+
+    def _scene(self) -> Scene:
+        version, scene = self._version, super()._scene()
+        label, has_mask, paired = (
+            version.label_name(self._row),
+            version.masks.at(self._row),
+            version.paired.at(self._row),
+        )
+        return replace(
+            scene,
+            caption=scene.caption + ("" if label is None else f", label {label}"),
+            classes=version.classes,
+            read_mask=self.read_mask if has_mask else None,
+            labelled=labelled_voxel(self._selection, self._row),
+            points=self.points,
+            radii=radii_in_voxels(version, self._geometry.spacing),
+            paired=paired and replace(scene, channels=paired[0].storage.channels, read=self.read_paired),
+        )
+
+    def _stored(self, role: str) -> tuple[Part, int]:
+        version = self._version
+        if place := {"image": version.images, "mask": version.masks, "paired": version.paired}[role].at(self._row):
             return place
-        raise OptionError(f"{self._version.root}: {self.id} has no {noun}; prepare the dataset with `{option}`")
+        noun, option = COMPANIONS[role]
+        raise OptionError(f"{version.root}: {self.id} has no {noun}; prepare the dataset with `{option}`")
 
     def _values(self, place: tuple[Part, int], origin: Sides | None, size: Sides | None) -> NDArray[np.float32]:
         values = self._reader.values(*place, self._box(origin, size))

@@ -10,9 +10,7 @@ from patchwell.compiled import kernel
 from patchwell.errors import OptionError
 from patchwell.quantiles import Floats
 from patchwell.radii import EVERY_CLASS, parse_radii, radii_of
-from patchwell.store.places import Places
 from patchwell.store.ragged import Integers
-from patchwell.store.rows import UNITS
 from patchwell.store.versions import Version
 from patchwell.stream.cuts import Cuts, with_z
 from patchwell.stream.selection import Selection
@@ -73,7 +71,7 @@ class Particles:
     def largest_radii(self, version: Version) -> Floats:
         """In voxels along z, y and x, in any item of the dataset."""
         in_voxels, physical = self._longest
-        spacings = _in_angstroms(version.images) if physical else np.ones((1, 3))
+        spacings = version.images.spacings if physical else np.ones((1, 3))
         finest = with_z(spacings, np.inf).min(axis=0, initial=np.inf, where=spacings.all(axis=1, keepdims=True))
         return np.asarray(np.maximum(in_voxels, physical / finest))
 
@@ -116,14 +114,8 @@ def _radii(selection: Selection, present: list[int], radius: Radius | None) -> d
     return {number: Length.parse(radii[name]) for number, name in enumerate(version.classes) if name in radii}
 
 
-def _in_angstroms(places: Places) -> Floats:
-    """Each item's voxel size, or 0 where that is unknown."""
-    units = np.array([ANGSTROMS.get(unit or "", 0) for unit in UNITS])
-    return np.asarray(places.column("spacing") * units[places.column("unit"), None])
-
-
 def _spacings(selection: Selection, needed: NDArray[np.bool_]) -> Floats:
-    spacings = _in_angstroms(selection.version.images.take(selection.rows))
+    spacings = selection.version.images.take(selection.rows).spacings
     known = np.asarray(spacings.all(axis=1))
     if (needed & ~known).any():
         raise OptionError(

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import SupportsIndex
+from typing import TYPE_CHECKING, SupportsIndex
 
 import numpy as np
 import xxhash
@@ -20,9 +20,13 @@ from patchwell.stream.prefetching import prefetched, usual_threads
 from patchwell.stream.preprocessing import Preprocessing
 from patchwell.stream.randomness import Draws
 from patchwell.stream.samplers import GridSampler, ItemSampler, Sampler
+from patchwell.stream.staging import sample_scene
 from patchwell.stream.steps import Steps
 from patchwell.stream.transforming import Sample
 from patchwell.wording import dimensions
+
+if TYPE_CHECKING:
+    from patchwell.showing.drawing import Drawing, Figure
 
 _FRESH = BufferPool(spares=0)
 
@@ -68,6 +72,28 @@ class Patches:
         """Choose the epoch that indexing draws from, in worker processes too, and that `batches` takes next."""
         self._next_epoch = whole_number("epoch", epoch, least=0)
         self._epoch.set(self._next_epoch)
+
+    def show(self, count: int = 8, *, channel: int | None = None, pixels: int = 160) -> "Drawing":
+        """Draw samples from all over the epoch as the trainer gets them, with their targets. Raises `PatchwellError`.
+
+        channel: by default the first, or all three of a colour image. pixels: the length of the longest axis.
+        """
+        from patchwell.showing.drawing import Drawing
+
+        return Drawing(
+            self._figures(whole_number("count", count, least=1), whole_number("pixels", pixels, least=1), channel)
+        )
+
+    def _figures(self, count: int, side: int, channel: int | None = None) -> list["Figure"]:
+        from patchwell.showing.drawing import figures_of
+
+        positions = np.unique(np.arange(count) * len(self) // count)
+        spots = self._sampler.place(Draws(self._seed, self._epoch.get(), positions))
+        places = zip(positions.tolist(), spots.items.tolist(), spots.origins.tolist(), strict=True)
+        # One at a time, since whole items may be large.
+        return figures_of(
+            (sample_scene(self._cutter, self[at], *place) for at, *place in places), side, channel=channel
+        )
 
     def batches(
         self,

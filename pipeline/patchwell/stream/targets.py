@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from patchwell.errors import OptionError
+from patchwell.store.root import COMPANIONS
 from patchwell.store.slabs import clear
 from patchwell.store.voxels import AS_STORED
 from patchwell.stream.arguments import one_of, only_for
@@ -20,8 +21,6 @@ from patchwell.wording import counted
 TargetName = Literal["auto", "mask", "paired", "sphere", "heatmap", "voxel", "points"]
 PairedStats = Literal["image", "own"]
 
-# What a target is made from, and the option that stores it.
-_SOURCES = {"mask": ("mask", "masks"), "paired": ("paired image", "paired")}
 _OF_POINTS = ("pick list", "points")
 
 
@@ -66,7 +65,7 @@ class Targeting:
         one_of("target", self.name, [*get_args(TargetName), None])
         name: str | None = self.name
         if name == "auto":
-            name = next((table for table in _SOURCES if table in selection.version.tables), None)
+            name = next((table for table in COMPANIONS if table in selection.version.tables), None)
         only_for("target='sphere', 'heatmap' or 'points'", name in ("sphere", "heatmap", "points"), radius=self.radius)
         only_for("target='mask', 'sphere' or 'voxel'", name in ("mask", "sphere", "voxel"), target_dtype=self.dtype)
         only_for("target='points'", name == "points", max_points=self.max_points)
@@ -107,8 +106,8 @@ class Targeting:
 
 
 def _items_with(name: str, selection: Selection) -> NDArray[np.bool_]:
-    version, (noun, option) = selection.version, _SOURCES.get(name, _OF_POINTS)
-    usable = (version.places(name).found if name in _SOURCES else version.has_points)[selection.rows]
+    version, (noun, option) = selection.version, COMPANIONS.get(name, _OF_POINTS)
+    usable = (version.places(name).found if name in COMPANIONS else version.has_points)[selection.rows]
     if not usable.any():
         raise OptionError(
             f"{version.root}: target={name!r} needs a {noun}, and none of these items has one; "

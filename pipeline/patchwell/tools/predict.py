@@ -12,10 +12,12 @@ from patchwell.errors import OptionError
 from patchwell.geometry import Box, Triple, triple
 from patchwell.grid import Grid, Sides, per_axis, whole_number
 from patchwell.paths import StrPath, located
+from patchwell.sources.header import as_affine
 from patchwell.stream.arguments import flag
 from patchwell.stream.item import BaseItem
 from patchwell.stream.preprocessing import Preprocessing, preprocessing_from
-from patchwell.tools.slabs import Slab, onto_source_grid, to_array, to_ome_zarr
+from patchwell.tools.predictions import write_prediction
+from patchwell.tools.slabs import Slab, regridded, to_array, way_back
 from patchwell.wording import dimensions
 
 Model = Callable[[NDArray[np.float32]], Any]
@@ -53,10 +55,11 @@ def predict(
     model = _Checked(fn, sides, flag("channels_last", channels_last), item.id)
     grid, at_once = Grid(sides, _strides(sides, overlap)), whole_number("batch_size", batch_size, least=1)
     slabs, geometry = _blended(item, preprocessing, grid, model, at_once), item._geometry
-    if flag("to_source", to_source):
-        slabs, geometry = onto_source_grid(slabs, geometry, item._source_grid)
+    affine = None if item.affine is None else as_affine(item.affine)
+    if flag("to_source", to_source) and (back := way_back(geometry, item._source_grid)):
+        slabs, geometry, affine = regridded(slabs, back), back.after, affine and back.affine(affine)
     if output is not None:
-        return to_ome_zarr(slabs, geometry, item.id, located(output))
+        return write_prediction(slabs, geometry, affine, item.id, located(output))
     return to_array(slabs, geometry, channels_last)
 
 

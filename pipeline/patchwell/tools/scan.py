@@ -57,6 +57,10 @@ class ScannedItem(BaseItem):
     def file(self) -> str:
         return self._source.file.relative
 
+    @property
+    def affine(self) -> Floats | None:
+        return np.array(affine) if (affine := self._source.affine) else None
+
     @lazy_property
     def stats(self) -> Stats:
         """Takes a pass over the file."""

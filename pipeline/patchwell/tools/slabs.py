@@ -1,33 +1,25 @@
-"""Scores that come slab by slab along an item's first axis: moving them to another grid, and keeping them."""
+"""Scores that come slab by slab along an item's first axis: moving them to another grid, and joining them."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.errors import DatasetError, OptionError
 from patchwell.geometry import Box, Geometry, triple
-from patchwell.paths import Location
 from patchwell.quantiles import Floats
 from patchwell.sources.regrid import Regrid
-from patchwell.store import files
-from patchwell.store.ome import LEVEL, image_attributes
-from patchwell.store.records import write_group
 from patchwell.units import Spacing
 
 # (K, z, y, x), whole but along z or, for an image, y. It may change once the next is asked for.
 Slab = NDArray[np.float32]
 
-_CHUNKS = {3: (16, 256, 256), 2: (512, 512)}
 _REGRIDDED_VALUES = 2**22
 
 
-class _Planes:
+class Planes:
     """Hands out ranges of planes that only move forward, and holds no more than the last."""
 
     def __init__(self, slabs: Iterator[Slab], ndim: int) -> None:
@@ -51,18 +43,18 @@ class _Planes:
         return out
 
 
-def onto_source_grid(slabs: Iterator[Slab], geometry: Geometry, source_grid: Floats) -> tuple[Iterator[Slab], Geometry]:
+def way_back(geometry: Geometry, source_grid: Floats) -> Regrid | None:
+    """From an item's grid to its file's, unless they are the same."""
     shape, steps, shifts = source_grid
     if (steps == 1).all():
-        return slabs, geometry
+        return None
     spacing = geometry.spacing and Spacing(tuple((geometry.spacing.sizes / steps).tolist()), geometry.spacing.unit)
     source = replace(geometry, extent=triple(shape), spacing=spacing)
-    inverse = Regrid(geometry, source, (1.0, *(1 / steps).tolist())[-3:], (0.0, *(-shifts / steps).tolist())[-3:])
-    return _regridded(slabs, inverse), source
+    return Regrid(geometry, source, (1.0, *(1 / steps).tolist())[-3:], (0.0, *(-shifts / steps).tolist())[-3:])
 
 
-def _regridded(slabs: Iterator[Slab], inverse: Regrid) -> Iterator[Slab]:
-    planes, axis = _Planes(slabs, inverse.after.ndim), 3 - inverse.after.ndim
+def regridded(slabs: Iterator[Slab], inverse: Regrid) -> Iterator[Slab]:
+    planes, axis = Planes(slabs, inverse.after.ndim), 3 - inverse.after.ndim
     regrid = inverse.for_companion(replace(inverse.after, channels=planes.channels), nearest=False)
     (before, after), step, shift = (regrid.before, regrid.after), regrid.steps[axis], regrid.shifts[axis]
     sides = list(after.extent)
@@ -84,29 +76,3 @@ def to_array(slabs: Iterator[Slab], geometry: Geometry, channels_last: bool) -> 
         planes = slab.reshape(len(slab), *slab.shape[-geometry.ndim :])
         channels_first[:, at : (at := at + planes.shape[1])] = planes
     return out
-
-
-def to_ome_zarr(slabs: Iterator[Slab], geometry: Geometry, name: str, folder: Location) -> Any:
-    import zarr
-
-    if files.children(folder) or (files.size_of(folder) and not folder.is_dir()):
-        raise OptionError(f"{folder}: it is there already; choose a new `output`")
-    planes, shape, level = _Planes(slabs, geometry.ndim), geometry.shape, str(folder / LEVEL)
-    chunk = tuple(map(min, _CHUNKS[geometry.ndim], shape))
-    axes = ["c", *"zyx"[-geometry.ndim :]]
-    try:
-        with files.writing(folder):
-            array = zarr.create_array(
-                level, shape=(planes.channels, *shape), dtype="float32", chunks=(1, *chunk), dimension_names=axes
-            )
-        for start in range(0, shape[0], chunk[0]):
-            stop = min(start + chunk[0], shape[0])
-            slab = planes.take(start, stop).reshape(planes.channels, -1, *shape[1:])
-            with files.writing(folder):
-                array[:, start:stop] = slab
-        write_group(folder, {"ome": image_attributes(name, geometry.spacing, geometry.ndim, has_channels=True)})
-    except BaseException:
-        with suppress(DatasetError):
-            files.remove(folder)
-        raise
-    return zarr.open_array(level, mode="r")

@@ -70,16 +70,18 @@ class Summary:
     items: list[ItemSummary]
 
 
-def summarise(version: Version, most_items: int | None = None) -> Summary:
-    images, stats = version.images, version.stats(np.arange(version.size))
-    roles = [version.places(role) for role in ROLES]
+def summarise(version: Version, most_items: int | None = None, rows: Integers | None = None) -> Summary:
+    """Of some `rows`, or of all. A pack's bytes count whole."""
+    rows = np.arange(version.size) if rows is None else rows
+    images, _, paired = roles = [version.places(role).take(rows) for role in ROLES]
+    stats, shapes = version.stats(rows), version.shapes[rows]
     dtypes, compression = Counter[str](), set()
     for part, items, _ in images.by_part():
         dtypes[part.storage.dtype.name] += len(items)
         compression.add(part.storage.compression)
     spacings = _commonest(np.column_stack([images.column("spacing"), images.column("unit")]))
-    labels = np.empty(0) if version.labels is None else version.labels[~np.isnan(version.labels)]
-    cells = version.index.mask_cells.columns
+    labels = np.empty(0) if version.labels is None else version.labels[rows][~np.isnan(version.labels[rows])]
+    cells = version.index.mask_cells.take(rows).columns
     has_masks, has_points = "mask" in version.tables, "points" in version.tables
     return Summary(
         path=str(version.root),
@@ -87,31 +89,31 @@ def summarise(version: Version, most_items: int | None = None) -> Summary:
         source=version.source,
         options=version.options,
         layout=version.layout,
-        item_count=version.size,
+        item_count=len(rows),
         channels=version.channels,
-        shapes={dimensions(shape): count for shape, count in _commonest(version.shapes)},
+        shapes={dimensions(shape): count for shape, count in _commonest(shapes)},
         spacings={spacing_text(stored_spacing(row[:-1], int(row[-1]))): count for row, count in spacings},
         dtypes=dict(dtypes.most_common()),
         compression=sorted(compression),
         source_bytes=sum(int(places.column("source_bytes").sum()) for places in roles),
         stored_bytes=sum(part.stored_bytes for places in roles for part, _, _ in places.by_part()),
-        worst_error=float(max(places.column("error").max() for places in (images, version.paired))),
+        worst_error=float(max(places.column("error").max() for places in (images, paired))),
         mean=stats.mean.tolist(),
         std=stats.std.tolist(),
         min=stats.min.tolist(),
         max=stats.max.tolist(),
         patch=version.grid.size,
         stride=version.grid.stride,
-        patches=int(version.grid.counts(version.shapes).prod(axis=1).sum()),
-        points=_by_class(version.classes, version.all_points.columns["classes"], 1) if has_points else {},
+        patches=int(version.grid.counts(shapes).prod(axis=1).sum()),
+        points=_by_class(version.classes, version.all_points.take(rows).columns["classes"], 1) if has_points else {},
         mask_voxels=_by_class(version.classes, cells["class"], 1, cells["count"]) if has_masks else {},
         labels=_by_class(version.label_classes, labels.astype(np.int64), 0) if version.label_classes else {},
         labelled=len(labels),
-        paired=int(version.paired.found.sum()),
-        folds={str(fold): int((version.folds == fold).sum()) for fold in version.folding.numbers},
-        groups=len(np.unique(version.groups)),
+        paired=int(paired.found.sum()),
+        folds={str(fold): int((version.folds[rows] == fold).sum()) for fold in version.folding.numbers},
+        groups=len(np.unique(version.groups[rows])),
         skipped=[{"name": name, "cause": cause} for name, cause in version.skipped[:most_items]],
-        items=[_item(version, row) for row in range(version.size)[:most_items]],
+        items=[_item(version, row) for row in rows[:most_items].tolist()],
     )
 
 
@@ -129,7 +131,6 @@ def _by_class(names: tuple[str, ...], ids: Integers, first: int, weights: Intege
 def _item(version: Version, row: int) -> ItemSummary:
     part, at = version.images[row]
     geometry, points = part.geometry(at), version.points(row)
-    label = version.label(row)
     return ItemSummary(
         version.ids[row],
         geometry.shape,
@@ -138,7 +139,7 @@ def _item(version: Version, row: int) -> ItemSummary:
         geometry.spacing.sizes if geometry.spacing else None,
         geometry.spacing.unit if geometry.spacing else None,
         None if points is None else len(points),
-        version.label_classes[label] if isinstance(label, int) else label,
+        version.label_name(row),
         int(version.folds[row]),
         str(part.folder),
         None if isinstance(part, Image) else at,

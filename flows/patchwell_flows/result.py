@@ -4,12 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from patchwell.build.publish import Outcome
-from patchwell.tools.summary import summarise
+from patchwell.showing.summary import summarise
 
 # `patchwell info --json` lists them all.
 MOST_ITEMS = 1000
 
 
-def report_of(outcome: Outcome) -> dict[str, Any]:
+def result_of(outcome: Outcome) -> dict[str, Any]:
     run = {"converted": outcome.converted, "published": outcome.published, "notes": list(outcome.notes)}
     return asdict(summarise(outcome.version, MOST_ITEMS)) | run | {"waiting": list(outcome.waiting[:MOST_ITEMS])}

@@ -1,0 +1,1 @@
+"""Summaries and pictures, for the terminal, notebooks and the report."""
