@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from patchwell.stream.patches import Patches
     from patchwell.stream.preprocessing import Preprocessing
     from patchwell.tools.predict import predict
-    from patchwell.tools.scan import Scan, ScannedItem, scan
+    from patchwell.tools.scan import Scan, scan
+    from patchwell.tools.scanned_item import ScannedItem
 
 __all__ = [
     "Augment",
@@ -58,7 +59,7 @@ _HOMES = {
     "Points": "points",
     "Preprocessing": "stream.preprocessing",
     "Scan": "tools.scan",
-    "ScannedItem": "tools.scan",
+    "ScannedItem": "tools.scanned_item",
     "Stats": "stats",
     "open": "api",
     "predict": "tools.predict",

@@ -7,9 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from patchwell.aliases import Floats
 from patchwell.compiled import kernel
-
-Floats = NDArray[np.float64]
 
 CORE_PERCENTILES = (0.1, 99.9)
 # How far thinning may move a percentile, as a share of the core's std.

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from patchwell.aliases import Floats
 from patchwell.errors import OptionError
 from patchwell.lazy import lazy_property
-from patchwell.quantiles import Floats, Quantiles
+from patchwell.quantiles import Quantiles
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,12 +9,12 @@ from itertools import compress
 
 import numpy as np
 
+from patchwell.aliases import Integers
 from patchwell.build.ticking import tick
 from patchwell.build.workers import Workers
 from patchwell.paths import Location
 from patchwell.store.packs import PACK_BYTES, PACK_ROWS, Pack, PackWriter, pack_chunk
 from patchwell.store.places import Places
-from patchwell.store.ragged import Integers
 
 _LEAST_LIVE_SHARE = 0.5
 # A pack with less than this share of a full one is small, and so many small ones are joined.

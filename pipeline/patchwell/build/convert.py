@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from patchwell.aliases import Flags, Integers
 from patchwell.build.blocks import Blocks
 from patchwell.build.cluster import start_workers
 from patchwell.build.compact import compact
@@ -13,7 +14,7 @@ from patchwell.build.failures import Failure, Failures
 from patchwell.build.faults import bad_ones, blaming, distinct_messages, nothing_usable, one_error
 from patchwell.build.imaging import USUAL_PASSES, write_image
 from patchwell.build.index_grid import index_grid
-from patchwell.build.items import Flags, compression_of
+from patchwell.build.items import compression_of
 from patchwell.build.jobs import Job, make_jobs, readable, run_jobs
 from patchwell.build.kept import still_suitable
 from patchwell.build.mask_mapping import MaskMapping, map_masks
@@ -31,7 +32,6 @@ from patchwell.sources.source import Source
 from patchwell.store.images import Image, Written, finish_image
 from patchwell.store.parts import new_part
 from patchwell.store.places import Places, read_part
-from patchwell.store.ragged import Integers
 from patchwell.units import parse_seconds
 from patchwell.wording import counted
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from patchwell.aliases import Flags
 from patchwell.build.blocks import block_costs
 from patchwell.build.budget import Budget
-from patchwell.build.items import Flags, Items
+from patchwell.build.items import Items
 from patchwell.build.packing import pack_cost
 from patchwell.sources.opening import Fault
 from patchwell.wording import dimensions

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats, Integers
 from patchwell.build.downcast import Measured, as_bounds, check_values, clip
 from patchwell.build.survey import FLOAT32_STEP, on_lattice
 from patchwell.compiled import kernel
-from patchwell.quantiles import CORE_PERCENTILES, GAUSSIAN_HALF_WIDTH, HEAVY_SHARE, Floats
+from patchwell.quantiles import CORE_PERCENTILES, GAUSSIAN_HALF_WIDTH, HEAVY_SHARE
 from patchwell.stats import Moments
-from patchwell.store.ragged import Integers
 from patchwell.store.rows import KNOTS
 
 _DARK, _BRIGHT = (int(np.searchsorted(KNOTS, percentile)) for percentile in (2, 98))

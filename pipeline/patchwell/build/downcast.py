@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats
 from patchwell.compiled import LANES, kernel
 from patchwell.options import Options
-from patchwell.quantiles import Floats
 from patchwell.sources.header import UnreadableError
 from patchwell.sources.source import Source
 from patchwell.stats import Moments

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.build.items import NEW, Items
 from patchwell.errors import SourceError
 from patchwell.labels import folds
 from patchwell.labels.groups import by_case_folder, group_digest, groups_by, natural_group
 from patchwell.labels.label_values import ItemLabels
 from patchwell.options import FOLDERS, Options
-from patchwell.store.ragged import Integers
 from patchwell.store.versions import Folding, Version
 from patchwell.wording import some
 

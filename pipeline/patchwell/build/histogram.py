@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from patchwell.aliases import Floats, Integers
 from patchwell.build.describe import Described
 from patchwell.build.survey import BINS, CENTRE_REACH, DROPPED_BITS, Survey
 from patchwell.compiled import kernel
-from patchwell.quantiles import Floats, Quantiles
-from patchwell.store.ragged import Integers
+from patchwell.quantiles import Quantiles
 
 HISTOGRAM_BYTES: int = 8 * BINS
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from patchwell.aliases import Floats
 from patchwell.build.blocks import Blocks
 from patchwell.build.downcast import Measured, as_bounds, check_values, downcast, encode
 from patchwell.build.items import origin_of
@@ -14,7 +15,7 @@ from patchwell.build.survey import CENTRE_REACH, Survey, merge_surveys, sample_c
 from patchwell.build.workers import Workers
 from patchwell.options import Options
 from patchwell.paths import Location
-from patchwell.quantiles import Floats, Quantiles
+from patchwell.quantiles import Quantiles
 from patchwell.stats import Moments
 from patchwell.store.encoding import Encoding
 from patchwell.store.images import ShardedArray, Written

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from patchwell.aliases import Integers
 from patchwell.build.cluster import start_workers
 from patchwell.build.convert import Converted
 from patchwell.build.items import NEW
@@ -18,7 +19,6 @@ from patchwell.errors import DatasetError, OptionError
 from patchwell.grid import Grid
 from patchwell.store.parts import Part
 from patchwell.store.patch_index import Tally, VoxelIndex, index_of, indexed_parts, tally_shard
-from patchwell.store.ragged import Integers
 
 _WORKING_BYTES_A_COUNT = 150
 _BYTES_A_COUNT = 60

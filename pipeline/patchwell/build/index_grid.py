@@ -3,10 +3,10 @@
 import numpy as np
 
 from patchwell import limits
+from patchwell.aliases import Integers
 from patchwell.errors import OptionError
 from patchwell.grid import Grid
 from patchwell.options import Options
-from patchwell.store.ragged import Integers
 
 _USUAL_PATCH = {3: 64, 2: 256}
 

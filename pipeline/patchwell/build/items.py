@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from patchwell.aliases import Flags, Integers
 from patchwell.build.companions import companion_path
 from patchwell.geometry import Geometry
 from patchwell.options import Options
@@ -17,11 +18,8 @@ from patchwell.sources.picture import Picture
 from patchwell.sources.regrid import Regrid
 from patchwell.sources.source import Source
 from patchwell.sources.views import Flipped, leaves
-from patchwell.store.ragged import Integers
 from patchwell.store.rows import MaskIds, Origin
 from patchwell.store.versions import Version
-
-Flags = NDArray[np.bool_]
 
 NEW = -1
 # Beyond this, an image has a part of its own and is converted in blocks. A picture is decoded whole anyway.

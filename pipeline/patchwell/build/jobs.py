@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from patchwell.aliases import Flags
 from patchwell.build.failures import Failure, Failures
-from patchwell.build.items import Flags, compression_of
+from patchwell.build.items import compression_of
 from patchwell.build.plan import Plan
 from patchwell.build.scratch import Scratch
 from patchwell.build.space import plain_bytes

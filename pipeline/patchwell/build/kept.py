@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from patchwell.aliases import Flags
 from patchwell.build.inputs import Inputs
-from patchwell.build.items import Flags, Items, origin_of
+from patchwell.build.items import Items, origin_of
 from patchwell.errors import DatasetError
 from patchwell.geometry import Geometry
 from patchwell.options import Options

@@ -6,10 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
+from patchwell.aliases import Flags, Integers
 from patchwell.build.blocks import Blocks
 from patchwell.build.failures import Failure, Failures
 from patchwell.build.faults import blaming
-from patchwell.build.items import Flags, mask_key
+from patchwell.build.items import mask_key
 from patchwell.build.jobs import Job, make_jobs, readable, run_jobs
 from patchwell.build.masking import MaskWork, meanings_of, survey_mask
 from patchwell.build.packing import read_rows, unreadable
@@ -21,7 +22,6 @@ from patchwell.labels.mask_values import NO_CLASSES, MaskClasses, Meanings, mask
 from patchwell.sources.header import shared
 from patchwell.sources.source import Source
 from patchwell.store.places import Places
-from patchwell.store.ragged import Integers
 from patchwell.store.rows import MaskIds
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Flags
 from patchwell.build.budget import Budget
 from patchwell.build.companions import is_passed_over
 from patchwell.build.costs import count_threads
@@ -15,7 +16,7 @@ from patchwell.build.faults import along_with, nothing_usable, waiting_names
 from patchwell.build.folding import Grouping, group_items
 from patchwell.build.index_grid import count_patches, index_grid
 from patchwell.build.inputs import open_inputs
-from patchwell.build.items import Flags, Items
+from patchwell.build.items import Items
 from patchwell.build.kept import carry_over, stored_geometries
 from patchwell.build.labelling import Annotations, read_annotations
 from patchwell.build.settings import Settings, settle

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.build.convert import Converted
 from patchwell.build.downcast import REMARKS
 from patchwell.build.faults import bad_ones, distinct_messages, waiting_names, waiting_notes
@@ -19,7 +20,6 @@ from patchwell.radii import radii_of
 from patchwell.sources.formats import without_suffix
 from patchwell.store.patch_index import VoxelIndex
 from patchwell.store.publishing import Contents, publish_version
-from patchwell.store.ragged import Integers
 from patchwell.store.versions import Version
 from patchwell.wording import counted, some
 

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats
 from patchwell.build.blocks import Blocks
 from patchwell.build.downcast import as_floats
 from patchwell.compiled import LANES, kernel
 from patchwell.geometry import Box, triple
-from patchwell.quantiles import Floats, Quantiles
+from patchwell.quantiles import Quantiles
 
 # A bin is the top 20 bits of the float32 distance from the centre. It is at most 1/2048 of that
 # distance wide, so no outlier can coarsen the others and no range has to be known beforehand.

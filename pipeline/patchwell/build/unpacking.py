@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from patchwell.build.ticking import tick
 from patchwell.sources.formats import naming
-from patchwell.sources.header import Region
 from patchwell.sources.raw import RawArray
+from patchwell.sources.regions import Region
 from patchwell.store.files import unique_suffix, writing
 from patchwell.urls import Url
 

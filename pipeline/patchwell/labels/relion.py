@@ -5,12 +5,12 @@ import re
 
 import numpy as np
 
+from patchwell.aliases import Floats
 from patchwell.errors import SourceError
 from patchwell.labels.point_list import FRACTION, NoPointsError, PointList
 from patchwell.labels.star import Block, read_star
 from patchwell.options import Options
 from patchwell.paths import Location
-from patchwell.quantiles import Floats
 from patchwell.units import VOXEL
 
 _WANTED = re.compile(

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from patchwell.quantiles import Floats, Quantiles
+from patchwell.aliases import Floats
+from patchwell.quantiles import Quantiles
 from patchwell.showing.markup import Markup, tag
 
 _BINS = 64

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats
 from patchwell.points import Points, inside, nearest_voxels
-from patchwell.quantiles import Floats
 
 # From an origin and a size to the box.
 Read = Callable[[Sequence[int], Sequence[int]], NDArray[Any]]

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from patchwell.aliases import Floats
 from patchwell.errors import OptionError
 from patchwell.grid import whole_number
-from patchwell.quantiles import Floats
 from patchwell.showing.scenes import Scene
 from patchwell.store.ome import CONTRAST
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from patchwell.aliases import Integers
 from patchwell.store.images import Image
-from patchwell.store.ragged import Integers
 from patchwell.store.root import ROLES
 from patchwell.store.rows import stored_spacing
 from patchwell.store.versions import Version

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from patchwell.extras import import_extra
 from patchwell.paths import Location, unless_passing
-from patchwell.sources.header import Region, UnreadableError
+from patchwell.sources.header import UnreadableError
+from patchwell.sources.regions import Region
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from patchwell.extras import import_extra
 from patchwell.geometry import ceil_div
 from patchwell.paths import Location
-from patchwell.sources.header import Header, Region, UnreadableError, axis_letters, choose_array
+from patchwell.sources.header import Header, UnreadableError, axis_letters, choose_array
+from patchwell.sources.regions import Region
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 

@@ -1,8 +1,6 @@
 """What a format's reader hands over: an array that reads in blocks, and what the file says about it."""
 
-import itertools
-import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar, cast
@@ -10,10 +8,9 @@ from typing import Any, Protocol, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.geometry import ceil_div
+from patchwell.sources.regions import Region
 from patchwell.wording import dimensions, some
 
-Region = tuple[slice, ...]
 Affine = tuple[tuple[float, ...], ...]
 Value = TypeVar("Value", bound=Hashable)
 
@@ -106,28 +103,3 @@ def choose_array(shapes: Mapping[str, tuple[int, ...]], key: str | None) -> str:
     if key is not None:
         raise UnreadableError(f"it has no array {key!r}; it has {listed}")
     raise UnreadableError(f"it has several arrays: {listed}; choose with `key`, or for labels with PATH#KEY")
-
-
-def grown(grain: Sequence[int], shape: Sequence[int], values: int) -> list[int]:
-    """As many whole grains as hold about this many values, taken along the last axis first."""
-    piece = list(grain)
-    for axis in reversed(range(len(piece))):
-        piece[axis] *= min(max(values // math.prod(piece), 1), ceil_div(shape[axis], piece[axis]))
-    return piece
-
-
-def cut(region: Region, sides: Sequence[int]) -> Iterator[Region]:
-    """The pieces into which a grid with these sides, starting at 0, cuts a region."""
-    runs = [
-        [slice(max(at, run.start), min(at + side, run.stop)) for at in range(run.start // side * side, run.stop, side)]
-        for run, side in zip(region, sides, strict=True)
-    ]
-    return itertools.product(*runs)
-
-
-def relative_to(piece: Region, corner: Iterable[int]) -> Region:
-    return tuple(slice(run.start - zero, run.stop - zero) for run, zero in zip(piece, corner, strict=True))
-
-
-def region_shape(region: Region) -> tuple[int, ...]:
-    return tuple(run.stop - run.start for run in region)

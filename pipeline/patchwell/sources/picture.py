@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from patchwell.paths import Location
 from patchwell.pictures import decode_picture, open_picture, orientation
-from patchwell.sources.header import Header, Region, UnreadableError, shared
+from patchwell.sources.header import Header, UnreadableError, shared
+from patchwell.sources.regions import Region
 from patchwell.wording import dimensions
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".webp")

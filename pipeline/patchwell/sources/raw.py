@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from patchwell import limits
 from patchwell.paths import Location
 from patchwell.sources import streams
-from patchwell.sources.header import PIECE_BYTES, Region, UnreadableError, region_shape
+from patchwell.sources.header import PIECE_BYTES, UnreadableError
+from patchwell.sources.regions import Region, region_shape
 from patchwell.units import format_bytes
 from patchwell.urls import RangeFile
 

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats
 from patchwell.compiled import kernel
 from patchwell.geometry import Box, Geometry, Triple, triple
 from patchwell.points import inside
-from patchwell.quantiles import Floats
 from patchwell.sources.axes import check_size
-from patchwell.sources.header import Affine, Region, UnreadableError, as_affine, cut, grown, region_shape, relative_to
+from patchwell.sources.header import Affine, UnreadableError, as_affine
+from patchwell.sources.regions import Region, cut, grown, region_shape, relative_to
 from patchwell.units import Spacing, convert
 
 _READ_VALUES = 2**20

@@ -15,8 +15,9 @@ from patchwell.sources.channels import with_channels
 from patchwell.sources.find import Found
 from patchwell.sources.fingerprint import fingerprint
 from patchwell.sources.formats import naming
-from patchwell.sources.header import PIECE_BYTES, Affine, BlockArray, Region, Traits, shared
+from patchwell.sources.header import PIECE_BYTES, Affine, BlockArray, Traits, shared
 from patchwell.sources.picture import Picture
+from patchwell.sources.regions import Region
 from patchwell.sources.regrid import Regrid
 from patchwell.sources.views import Stacked
 from patchwell.urls import WORKING_BYTES, Url, remembering

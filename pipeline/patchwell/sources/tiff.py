@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.paths import Location
-from patchwell.sources.header import BlockArray, Header, Region, UnreadableError
+from patchwell.sources.header import BlockArray, Header, UnreadableError
 from patchwell.sources.raw import RawArray
+from patchwell.sources.regions import Region
 from patchwell.sources.tiff_pages import open_tiff, paged_array
 from patchwell.sources.tiff_spacing import tiff_spacing
 from patchwell.sources.views import View

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from patchwell.geometry import ceil_div
 from patchwell.paths import Location
-from patchwell.sources.header import Region, UnreadableError, cut, region_shape, relative_to
+from patchwell.sources.header import UnreadableError
+from patchwell.sources.regions import Region, cut, region_shape, relative_to
 from patchwell.urls import RangeFile
 
 # The compression tags of plain JPEG. Its successors may be lossless.

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.sources.header import BlockArray, Region, UnreadableError, region_shape
+from patchwell.sources.header import BlockArray, UnreadableError
+from patchwell.sources.regions import Region, region_shape
 
 Leaf = TypeVar("Leaf", bound=BlockArray)
 

@@ -12,17 +12,8 @@ from numpy.typing import NDArray
 from patchwell.geometry import ceil_div
 from patchwell.paths import Location, unless_passing
 from patchwell.sources.fingerprint import files_below
-from patchwell.sources.header import (
-    PIECE_BYTES,
-    Header,
-    Region,
-    UnreadableError,
-    axis_letters,
-    cut,
-    grown,
-    region_shape,
-    relative_to,
-)
+from patchwell.sources.header import PIECE_BYTES, Header, UnreadableError, axis_letters
+from patchwell.sources.regions import Region, cut, grown, region_shape, relative_to
 from patchwell.units import ANGSTROMS, convert, unit_named
 
 SUFFIXES = (".zarr", ".ome.zarr")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.geometry import Triple
-from patchwell.store.ragged import Integers
 
 
 @dataclass(frozen=True, eq=False)

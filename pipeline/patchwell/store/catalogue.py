@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from patchwell.aliases import Integers
 from patchwell.errors import DatasetError
 from patchwell.paths import Location, unless_passing
 from patchwell.store import files
 from patchwell.store.packs import PACK_KEY
 from patchwell.store.parts import Part, damaged_parts, listed_parts
 from patchwell.store.places import NOWHERE, Places, masks_in, read_part
-from patchwell.store.ragged import Integers
 
 
 class Catalogue:

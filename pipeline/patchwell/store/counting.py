@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.compiled import kernel
 from patchwell.geometry import Triple
-from patchwell.store.ragged import Integers
 
 Spans = tuple[Integers, Integers, Integers]
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.errors import DatasetError
 from patchwell.geometry import Box, ceil_div, triple
 from patchwell.store.canvas import Canvas
 from patchwell.store.parts import Stretch
 from patchwell.store.pieces import Bounds, Pieces, Terms
-from patchwell.store.ragged import Integers
 from patchwell.store.shard_files import Shard
 from patchwell.store.shards import Entries
 from patchwell.store.slabs import place_picture

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from patchwell.aliases import Floats, Integers
 from patchwell.compiled import kernel
-from patchwell.quantiles import Floats, Quantiles
+from patchwell.quantiles import Quantiles
 from patchwell.store.packs import Pack
 from patchwell.store.parts import Part
 from patchwell.store.places import Places
-from patchwell.store.ragged import Integers
 from patchwell.store.rows import KNOTS
 from patchwell.store.voxels import VoxelReader
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.quantiles import Floats
+from patchwell.aliases import Floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ import numpy as np
 from numba.np.numpy_support import carray
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.compiled import inner, kernel
 from patchwell.geometry import Triple
-from patchwell.store.ragged import Integers
 from patchwell.store.slabs import Slab, place_slab
 from patchwell.store.vectors import TILE, convert_8, convert_16, finish_streaming, pointer_to, prefetch
 

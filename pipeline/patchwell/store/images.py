@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats, Integers
 from patchwell.geometry import Box, Geometry, Triple, triple
 from patchwell.lazy import lazy_property
 from patchwell.paths import Location
-from patchwell.quantiles import Floats, Quantiles
+from patchwell.quantiles import Quantiles
 from patchwell.store import files
 from patchwell.store.arrays import chunk_key
 from patchwell.store.layout import Layout
 from patchwell.store.ome import CONTRAST, LEVEL, MASK, stored_axes, write_image_metadata
 from patchwell.store.parts import Part, Stretch, finish_part
-from patchwell.store.ragged import Integers
 from patchwell.store.rows import Fields, MaskIds
 from patchwell.store.shards import ABSENT, ShardRecord, ShardWriter
 from patchwell.store.storage import Storage

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from patchwell.aliases import Floats
 from patchwell.geometry import triple
 from patchwell.paths import Location
-from patchwell.quantiles import Floats
 from patchwell.store.arrays import array_metadata
 from patchwell.store.files import write_file
 from patchwell.store.layout import Layout

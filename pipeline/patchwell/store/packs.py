@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.geometry import Triple, round_up, triple
 from patchwell.paths import Location
 from patchwell.quantiles import Quantiles
@@ -16,7 +17,7 @@ from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_
 from patchwell.store.layout import usual_chunk
 from patchwell.store.ome import LEVEL, stored_axes
 from patchwell.store.parts import RECORD, Part, Stretch, finish_part, new_part
-from patchwell.store.ragged import Integers, Ragged
+from patchwell.store.ragged import Ragged
 from patchwell.store.records import METADATA, write_group
 from patchwell.store.rows import Fields, MaskIds
 from patchwell.store.shard_files import Shard

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.errors import DatasetError
 from patchwell.geometry import Geometry, Triple
 from patchwell.lazy import lazy_property
@@ -19,7 +20,6 @@ from patchwell.store import files
 from patchwell.store.arrays import read_array, write_array
 from patchwell.store.encoding import Encoding
 from patchwell.store.ome import LEVEL
-from patchwell.store.ragged import Integers
 from patchwell.store.records import METADATA, finish_tree, write_group
 from patchwell.store.rows import MaskIds, stored_spacing
 from patchwell.store.shard_files import Shard, open_shard

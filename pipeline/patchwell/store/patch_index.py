@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from patchwell.aliases import Integers
 from patchwell.geometry import Box, Triple, ceil_div, round_up, triple
 from patchwell.grid import Grid
 from patchwell.points import inside, nearest_voxels
@@ -15,7 +16,7 @@ from patchwell.store.images import Image
 from patchwell.store.layout import Layout
 from patchwell.store.parts import Part
 from patchwell.store.places import NOWHERE, Places
-from patchwell.store.ragged import Columns, Integers, Ragged
+from patchwell.store.ragged import Columns, Ragged
 from patchwell.store.voxels import VoxelReader
 
 _BOX_VALUES = 2**19

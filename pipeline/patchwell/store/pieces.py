@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.errors import DatasetError
 from patchwell.store.canvas import Canvas
 from patchwell.store.gather import PIECE, gather_pieces, ranges_of
 from patchwell.store.parts import Stretch
-from patchwell.store.ragged import Integers
 from patchwell.store.shard_files import Shard, is_short_of_files
 
 # The centre, gain and bias of each window and channel.

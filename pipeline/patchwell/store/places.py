@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats, Integers
 from patchwell.errors import DatasetError
 from patchwell.paths import Location
-from patchwell.quantiles import Floats
 from patchwell.store import files
 from patchwell.store.images import Image
 from patchwell.store.packs import Pack
 from patchwell.store.parts import RECORD, Part, part_path
-from patchwell.store.ragged import Integers
 from patchwell.store.records import read_record
 from patchwell.store.rows import UNITS
 from patchwell.units import ANGSTROMS

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from patchwell.aliases import Floats
 from patchwell.geometry import Geometry
-from patchwell.quantiles import Floats
 from patchwell.stats import Moments
 from patchwell.store.encoding import Encoding
 from patchwell.units import Spacing

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.errors import DatasetError
 from patchwell.grid import Grid
 from patchwell.lazy import lazy_property
@@ -22,7 +23,7 @@ from patchwell.store.distribution import quantiles_of
 from patchwell.store.parts import Part
 from patchwell.store.patch_index import VoxelIndex
 from patchwell.store.places import NOWHERE, Places, masks_in, read_part
-from patchwell.store.ragged import Integers, Ragged
+from patchwell.store.ragged import Ragged
 from patchwell.store.records import METADATA, check_tree, read_record
 from patchwell.store.root import ROLES, VERSION_NAME, VERSIONS, current_version
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.errors import DatasetError
 from patchwell.geometry import Box, Triple, triple
 from patchwell.pictures import decode_picture
@@ -21,7 +22,6 @@ from patchwell.store.fetching import fetch
 from patchwell.store.packs import Pack
 from patchwell.store.parts import Part, Stretch
 from patchwell.store.pieces import UNBOUNDED, Bounds, Pieces, ReadAhead, Terms
-from patchwell.store.ragged import Integers
 from patchwell.store.shard_files import LocalShard, Range, RemoteShard, Shard, is_short_of_files
 
 AS_STORED: Terms = np.array([[[0, 1, 0]]], np.float32)

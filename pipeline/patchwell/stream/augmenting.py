@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from patchwell.aliases import Integers
 from patchwell.errors import OptionError
 from patchwell.geometry import Triple, triple
-from patchwell.store.ragged import Integers
 from patchwell.stream.randomness import Draws, Purpose
 from patchwell.stream.selection import Selection
 

@@ -8,9 +8,9 @@ from typing import SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from patchwell.aliases import Integers
 from patchwell.errors import MissingItemError, OptionError
 from patchwell.grid import Grid, whole_number
-from patchwell.store.ragged import Integers
 from patchwell.stream.arguments import flag, position_in, share
 from patchwell.stream.buffers import BufferPool
 from patchwell.stream.cutting import Cutter

@@ -8,12 +8,11 @@ from numbers import Integral, Real
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats, Integers
 from patchwell.errors import DatasetError, OptionError
 from patchwell.points import inside, nearest_voxels
-from patchwell.quantiles import Floats
 from patchwell.store.counting import nth_voxel
 from patchwell.store.patch_index import cell_box
-from patchwell.store.ragged import Integers
 from patchwell.stream.randomness import Draws, Purpose
 from patchwell.stream.samplers import RandomSampler, Room, Spots
 from patchwell.stream.selection import Selection

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from patchwell.aliases import Integers
 from patchwell.geometry import triple
 from patchwell.lazy import lazy_property
 from patchwell.store.canvas import Canvas
 from patchwell.store.pieces import UNBOUNDED, Bounds, Terms
 from patchwell.store.places import Places
-from patchwell.store.ragged import Integers
 from patchwell.stream.buffers import BufferPool
 from patchwell.stream.normalising import Normaliser, Place
 from patchwell.stream.selection import Selection

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from patchwell.aliases import Integers
 from patchwell.geometry import triple
-from patchwell.store.ragged import Integers
 from patchwell.stream.augmenting import Turner
 from patchwell.stream.buffers import BufferPool
 from patchwell.stream.cuts import Batch, Cuts

@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.grid import Grid
 from patchwell.store.patch_index import VoxelIndex, index_of, indexed_parts, point_counts, tally_shard
 from patchwell.store.places import Places
-from patchwell.store.ragged import Integers, Ragged
+from patchwell.store.ragged import Ragged
 from patchwell.store.versions import Version
 
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from patchwell.aliases import Floats
 from patchwell.errors import OptionError
-from patchwell.quantiles import Floats
 from patchwell.stats import Moments
 from patchwell.store.distribution import item_percentiles
 from patchwell.store.encoding import Encoding

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats, Integers
 from patchwell.compiled import inner, kernel
-from patchwell.quantiles import Floats
-from patchwell.store.ragged import Integers
 
 # In radii, which are two sigmas each. There, a Gaussian has fallen to 4e-6.
 HEATMAP_REACH = 2.5

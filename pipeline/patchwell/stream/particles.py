@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats, Integers
 from patchwell.compiled import kernel
 from patchwell.errors import OptionError
-from patchwell.quantiles import Floats
 from patchwell.radii import EVERY_CLASS, parse_radii, radii_of
-from patchwell.store.ragged import Integers
 from patchwell.store.versions import Version
 from patchwell.stream.cuts import Cuts, with_z
 from patchwell.stream.selection import Selection

@@ -6,8 +6,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from patchwell.aliases import Integers
 from patchwell.compiled import kernel
-from patchwell.store.ragged import Integers
 
 _ROUNDS = 8
 # A network over fewer bits reaches too few orders to be fair.

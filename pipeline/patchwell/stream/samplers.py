@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.grid import Grid
-from patchwell.store.ragged import Integers
 from patchwell.stream.randomness import Draws, Purpose
 
 

@@ -6,9 +6,9 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.errors import OptionError
 from patchwell.grid import Grid, whole_number
-from patchwell.store.ragged import Integers
 from patchwell.stream.arguments import flag, one_of, only_for, share
 from patchwell.stream.balancing import BalancedItems, BalancedVoxels, Lottery, Members, Weights
 from patchwell.stream.index_table import voxel_index

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Integers
 from patchwell.errors import OptionError
 from patchwell.logs import warn
-from patchwell.store.ragged import Integers
 from patchwell.store.versions import Version
 from patchwell.store.voxels import VoxelReader
 from patchwell.wording import counted, some

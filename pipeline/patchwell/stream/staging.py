@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats
 from patchwell.errors import OptionError
 from patchwell.points import Points
-from patchwell.quantiles import Floats
 from patchwell.showing.scenes import Scene, fullest_voxel
 from patchwell.store.patch_index import cell_box
 from patchwell.store.versions import Version

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from patchwell.store.ragged import Integers
+from patchwell.aliases import Integers
 from patchwell.store.versions import Version
 
 

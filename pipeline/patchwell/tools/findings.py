@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats, Integers
 from patchwell.points import inside
-from patchwell.quantiles import Floats
-from patchwell.store.ragged import Integers
 from patchwell.store.rows import Remark
 from patchwell.store.versions import Version
 from patchwell.store.voxels import VoxelReader

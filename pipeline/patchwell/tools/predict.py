@@ -14,7 +14,7 @@ from patchwell.grid import Grid, Sides, per_axis, whole_number
 from patchwell.paths import StrPath, located
 from patchwell.sources.header import as_affine
 from patchwell.stream.arguments import flag
-from patchwell.stream.item import BaseItem
+from patchwell.stream.base_item import BaseItem
 from patchwell.stream.preprocessing import Preprocessing, preprocessing_from
 from patchwell.tools.predictions import write_prediction
 from patchwell.tools.slabs import Slab, regridded, to_array, way_back

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from patchwell import api
+from patchwell.aliases import Integers
 from patchwell.errors import DatasetError, OptionError
 from patchwell.paths import StrPath, is_within, located, reaching
 from patchwell.showing.charts import distribution_of, histogram_of
@@ -18,7 +19,6 @@ from patchwell.showing.facts import all_facts
 from patchwell.showing.markup import Content, Markup, facts_table, joined, table, tag
 from patchwell.showing.summary import summarise
 from patchwell.stats import Stats
-from patchwell.store.ragged import Integers
 from patchwell.store.versions import Version
 from patchwell.stream.dataset import Dataset
 from patchwell.stream.staging import radii_in_voxels

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.aliases import Floats
 from patchwell.geometry import Box, Geometry, triple
-from patchwell.quantiles import Floats
 from patchwell.sources.regrid import Regrid
 from patchwell.units import Spacing
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
+from patchwell.aliases import Integers
 from patchwell.errors import DatasetError
-from patchwell.store.ragged import Integers
 from patchwell.store.versions import Version
 from patchwell.store.voxels import VoxelReader
 
