@@ -12,7 +12,7 @@ from pydantic import WithJsonSchema
 
 from patchwell.errors import OptionError
 from patchwell.options import FOLDERS, IN_SOURCE, Options, class_file, parse_options
-from patchwell.paths import StrPath
+from patchwell.paths import StrPath, without_local_scheme
 from patchwell.urls import is_url
 from patchwell_flows.credentials import refuse_any_credentials, storable
 
@@ -59,7 +59,7 @@ def check_places(**places: StrPath | None) -> None:
     if not ((run := _this_run()) and run.deployment_id):
         return
     for name, place in places.items():
-        text = str(place).removeprefix("file://").removeprefix("local://")
+        text = without_local_scheme(str(place))
         if place is not None and not (is_url(text) or text.startswith(IN_SOURCE) or Path(text).is_absolute()):
             raise OptionError(
                 f"{name}={str(place)!r}: a deployment would look for this where it is served, not where it was "

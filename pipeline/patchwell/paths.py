@@ -23,9 +23,12 @@ def located(path: StrPath | Url, folder: StrPath = "") -> Location:
         return path
     text = os.fspath(path)
     refuse_credentials(text)
-    if text.startswith(("file://", "local://")):
-        return absolute_path(text.partition("://")[2], folder)
+    text = without_local_scheme(text)
     return Url.parse(text) if is_url(text) else absolute_path(text, folder)
+
+
+def without_local_scheme(text: str) -> str:
+    return text.removeprefix("file://").removeprefix("local://")
 
 
 def split_key(text: str) -> tuple[Location, str | None]:

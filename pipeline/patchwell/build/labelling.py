@@ -10,19 +10,18 @@ from numpy.typing import NDArray
 
 from patchwell.build.faults import one_error
 from patchwell.build.settings import Settings
-from patchwell.errors import OptionError
 from patchwell.geometry import Geometry
-from patchwell.labels.class_names import ChosenClasses, chosen_classes
+from patchwell.labels.class_names import ChosenClasses, check_chosen, chosen_classes
 from patchwell.labels.item_labels import read_labels
 from patchwell.labels.label_values import ItemLabels
 from patchwell.labels.point_classes import ItemPoints, match_points
-from patchwell.options import FOLDERS, Options, class_file
+from patchwell.options import FOLDERS, class_file
 from patchwell.paths import located, split_key
 from patchwell.points import Points
 from patchwell.radii import EVERY_CLASS
 from patchwell.sources.source import Source
 from patchwell.store.versions import Version
-from patchwell.wording import counted, some, suggestion
+from patchwell.wording import counted, some
 
 
 @dataclass(frozen=True)
@@ -77,17 +76,11 @@ def read_annotations(
         raise one_error(points.faults, can_skip=False)
     # The lists that wait may have the classes that the others lack.
     if "radius" not in settings.filled and not coming and not any(fault.waits for fault in points.faults):
-        _check_radii(options, points.classes[1:])
+        check_chosen(
+            "radius", str(options.points), sorted(set(options.radius or ()) - {EVERY_CLASS}), points.classes[1:]
+        )
     faults = tuple(replace(fault, name=fault.name or "points") for fault in points.faults)
     return Annotations(chosen, replace(points, faults=faults), labels)
-
-
-def _check_radii(options: Options, classes: Sequence[str]) -> None:
-    """A class may have no points yet, but one that is nearly another's name is a slip."""
-    named = set(options.radius or ()) - {EVERY_CLASS}
-    for name in sorted(named - set(classes)):
-        if (hint := suggestion(name, set(classes) - named)) or not named & set(classes):
-            raise OptionError(f"radius: the points have no class {name!r}{hint or f'; they have {some(classes, 12)}'}")
 
 
 def spatial_classes(annotations: Annotations, of_masks: Sequence[str], previous: Version | None) -> tuple[str, ...]:

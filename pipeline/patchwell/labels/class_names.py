@@ -4,15 +4,15 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from patchwell import limits
-from patchwell.errors import SourceError
+from patchwell.errors import OptionError, SourceError
 from patchwell.options import Options, class_file
 from patchwell.paths import Location, located
 from patchwell.text import read_text
-from patchwell.wording import some
+from patchwell.wording import some, suggestion
 
 BACKGROUND = "background"
 
@@ -39,6 +39,15 @@ def chosen_classes(options: Options) -> ChosenClasses:
     if not names or min(names) < 0 or max(names) >= limits.CLASSES:
         raise SourceError(f"{path}: expected names for class ids from 0 to at most {limits.CLASSES - 1:,}")
     return ChosenClasses(tuple(names.get(number, str(number)) for number in range(max(names) + 1)), by_id=True)
+
+
+def check_chosen(option: str, origin: Location | str, chosen: Collection[str], found: Sequence[str]) -> None:
+    """A class may have no examples yet, but one that is nearly another's name is a slip."""
+    for name in chosen:
+        if found and name not in found:
+            hint = suggestion(name, set(found) - set(chosen))
+            if hint or not set(found) & set(chosen):
+                raise OptionError(f"{option}: {origin} has no class {name!r}{hint or f'; it has {some(found, 12)}'}")
 
 
 def lookalikes(classes: Sequence[str]) -> list[str]:

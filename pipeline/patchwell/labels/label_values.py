@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from patchwell import limits
 from patchwell.errors import SourceError
-from patchwell.labels.class_names import ChosenClasses, lookalikes
-from patchwell.labels.point_classes import check_chosen
+from patchwell.labels.class_names import ChosenClasses, check_chosen, lookalikes
 from patchwell.paths import Location
 from patchwell.wording import counted, natural_order, some
 
@@ -88,7 +87,7 @@ def _named(origin: Location | str, raw: RawLabels, chosen: ChosenClasses, known:
     distinct: set[str | float] = set(raw.values.values())
     names = {value: value if isinstance(value, str) else str(int(value)) for value in distinct}
     found = list(raw.order) or sorted(names.values(), key=natural_order)
-    check_chosen(origin, () if chosen.by_id else chosen.names, found)
+    check_chosen("classes", origin, () if chosen.by_id else chosen.names, found)
     if len(found) > limits.CLASSES:
         raise SourceError(f"{origin}: it has {len(found):,} classes, over the limit; check `label_column`")
     first = chosen.names or (known if set(known) & set(found) or known[:1] != ("0",) else ())

@@ -10,7 +10,7 @@ import numpy as np
 from patchwell import limits
 from patchwell.errors import OptionError, SourceError
 from patchwell.geometry import Geometry
-from patchwell.labels.class_names import BACKGROUND, ChosenClasses, lookalikes
+from patchwell.labels.class_names import BACKGROUND, ChosenClasses, check_chosen, lookalikes
 from patchwell.labels.placing import check_placement
 from patchwell.labels.point_files import read_picks
 from patchwell.options import Options
@@ -19,7 +19,7 @@ from patchwell.points import Points
 from patchwell.sources.opening import Fault
 from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
-from patchwell.wording import counted, natural_order, some, suggestion
+from patchwell.wording import counted, natural_order
 
 _MANY_CLASSES = 20
 _BACKGROUND_LIKE = re.compile(r"(?i)_*(background|bg|none|0)_*")
@@ -108,18 +108,9 @@ def _classes(root: Location, found: list[str], chosen: ChosenClasses, shared_wit
     if chosen.by_id:
         names += [name for name in found if name not in chosen.names]
     elif not shared_with_masks:
-        check_chosen(root, chosen.after_background, found)
+        check_chosen("classes", root, chosen.after_background, found)
     if BACKGROUND in names:
         raise SourceError(f"{root}: {BACKGROUND!r} is the name of class 0; list the other classes in `classes`")
     if len(names) >= limits.CLASSES:
         raise SourceError(f"{root}: it has {len(names):,} classes, over the limit; check `label_column`")
     return BACKGROUND, *names
-
-
-def check_chosen(root: Location | str, chosen: Collection[str], found: Sequence[str]) -> None:
-    """A class may have no examples yet, but one that is nearly another's name is a slip."""
-    for name in chosen:
-        if found and name not in found:
-            hint = suggestion(name, set(found) - set(chosen))
-            if hint or not set(found) & set(chosen):
-                raise OptionError(f"classes: {root} has no class {name!r}{hint or f'; it has {some(found, 12)}'}")

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import compress, pairwise
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from patchwell.labels.point_list import NoPointsError, PointList
 from patchwell.labels.point_tables import read_point_table
 from patchwell.labels.reconstructions import binned_differently, tomogram_of, undecorated
 from patchwell.labels.relion import read_relion
+from patchwell.lazy import lazy_property
 from patchwell.options import Options
 from patchwell.paths import Location, unless_passing
 from patchwell.sources.opening import Fault
@@ -91,7 +91,7 @@ class Matcher:
         names = [item for owner in owners for item in self._by_tomogram[tomogram_of(owner)]]
         self.found.faults += [Fault(name, message, waits=True) for name in names or [f"points {relative.as_posix()}"]]
 
-    @cached_property
+    @lazy_property
     def _by_tomogram(self) -> dict[str, list[str]]:
         found = defaultdict(list)
         for item in self.items:

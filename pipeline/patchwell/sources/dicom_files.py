@@ -1,6 +1,5 @@
 """One DICOM file: the few tags that place its frames, and their pixels."""
 
-import logging
 import re
 import warnings
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.extras import import_extra
+from patchwell.logs import muted
 from patchwell.paths import Location, unless_passing
 from patchwell.sources.header import UnreadableError
 from patchwell.sources.regions import Region
@@ -122,18 +122,13 @@ def read_slices(path: Location) -> list[Slice]:
 @contextmanager
 def _leniently() -> Iterator[None]:
     """Anonymisers leave malformed values, and pydicom's warnings and log would quote them."""
-
-    def mute(_: logging.LogRecord) -> bool:
-        return False
-
     # Threads that overlap in `catch_warnings` would restore each other's filters.
     filters = cast(list[Any], warnings.filters)
     filters.insert(0, _QUIET)
-    logging.getLogger("pydicom").addFilter(mute)
     try:
-        yield
+        with muted("pydicom"):
+            yield
     finally:
-        logging.getLogger("pydicom").removeFilter(mute)
         with suppress(ValueError):
             filters.remove(_QUIET)
 

@@ -10,7 +10,7 @@ from patchwell.paths import Location
 from patchwell.sources import streams
 from patchwell.sources.header import BlockArray, Header, UnreadableError, choose_array, shared
 from patchwell.sources.raw import RawArray
-from patchwell.sources.views import Reversed
+from patchwell.sources.views import Transposed
 
 SUFFIXES = (*streams.with_endings(".npy"), ".npz")
 
@@ -23,7 +23,7 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     if array.dtype.hasobject:
         raise UnreadableError("it holds pickled Python objects, which are never loaded; save a plain array")
     array.check_length()
-    ordered: BlockArray = Reversed(array) if fortran else array
+    ordered: BlockArray = Transposed(array, shared(tuple(reversed(range(len(array.shape)))))) if fortran else array
     spare = not zipped and not array.packing and path.stat().st_size > array.end
     return [Header(ordered, notes=("bytes after its first array were left unread",) * spare)]
 

@@ -2,9 +2,9 @@
 
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from patchwell.errors import UnsettledError
+from patchwell.lazy import lazy_property
 from patchwell.paths import Location, reaching
 from patchwell.sources.fingerprint import fingerprint
 from patchwell.units import parse_seconds
@@ -20,7 +20,7 @@ class Settling:
     # One moment for the whole run, before anything was listed.
     now: float = field(default_factory=time.time)
 
-    @cached_property
+    @lazy_property
     def seconds(self) -> float:
         return parse_seconds(self.text)
 

@@ -1,6 +1,5 @@
 """Reading regions of compressed or scattered TIFF pages."""
 
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,6 +12,7 @@ import tifffile
 from numpy.typing import NDArray
 
 from patchwell.geometry import ceil_div
+from patchwell.logs import muted
 from patchwell.paths import Location
 from patchwell.sources.header import UnreadableError
 from patchwell.sources.regions import Region, cut, region_shape, relative_to
@@ -27,17 +27,10 @@ _Piece = tuple[Region, list[int], int]
 @contextmanager
 def open_tiff(path: Location) -> Iterator[tuple[Any, RangeFile | None]]:
     """With the remote file beneath. Quietly: tifffile logs damage and carries on, where the checks here refuse."""
-
-    def mute(_: logging.LogRecord) -> bool:
-        return False
-
-    tifffile.logger().addFilter(mute)
-    try:
-        # Given a local path, tifffile can tell the pieces of a multi-file image.
-        with nullcontext(path) if isinstance(path, Path) else path.open("rb") as file, tifffile.TiffFile(file) as tiff:
-            yield tiff, file if isinstance(file, RangeFile) else None
-    finally:
-        tifffile.logger().removeFilter(mute)
+    # Given a local path, tifffile can tell the pieces of a multi-file image.
+    opened = nullcontext(path) if isinstance(path, Path) else path.open("rb")
+    with muted("tifffile"), opened as file, tifffile.TiffFile(file) as tiff:
+        yield tiff, file if isinstance(file, RangeFile) else None
 
 
 def paged_array(path: Location, pages: list[Any], shape: tuple[int, ...]) -> "PagedArray":

@@ -51,22 +51,6 @@ class Rescaled(View):
 
 
 @dataclass(frozen=True, slots=True)
-class Reversed(View):
-    """The axes in the opposite order, as for Fortran's layout."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.inner.shape[::-1]
-
-    @property
-    def grain(self) -> tuple[int, ...]:
-        return self.inner.grain[::-1]
-
-    def read(self, region: Region) -> NDArray[Any]:
-        return self.inner.read(region[::-1]).T
-
-
-@dataclass(frozen=True, slots=True)
 class Flipped(View):
     flipped: tuple[int, ...]
 
