@@ -23,6 +23,7 @@ else:
 output, command = sys.argv[1], Path(sys.prefix, "bin/patchwell")
 subprocess.run([command, "prepare", source, output, "--points", points, "--patch", "32"], check=True)
 subprocess.run([command, "info", output], check=True)
+subprocess.run([command, "report", output], check=True)
 
 normalised = (volume - volume.mean()) / volume.std()
 batches = list(pw.open(output).patches(32, sampler="balanced").batches(16))
