@@ -1,4 +1,4 @@
-"""Many small images: peak memory, the number of files, opening, and how time grows. All data is simulated.
+"""Many small images: peak memory, the number of files, opening, the report, and how time grows. All data is simulated.
 
 Needs Linux and 25 GB of free disk. Exits with 1 if a target is missed.
 """
@@ -71,6 +71,19 @@ def open_cost(dataset: Path) -> Run:
     return Run(float(seconds), 1024 * int(kilobytes))
 
 
+def reporting(tiny: Path, large: Path, file: Path) -> bool:
+    # The first compiles.
+    _, (few, few_bytes), (many, many_bytes) = (
+        (run_patchwell("report", dataset, "-o", file), file.stat().st_size) for dataset in (tiny, tiny, large)
+    )
+    slower, larger = many.seconds / few.seconds, many_bytes / few_bytes
+    figure = (
+        f"{many.seconds:.1f} s, {many_bytes / 1e3:.0f} kB, peak {many.peak_bytes / 1e6:.0f} MB: "
+        f"{slower:.1f}× the time and {larger:.1f}× the size for 10 items"
+    )
+    return verdict(f"the report on {MANY:,}", figure, "5× and 2× at most", slower <= 5 and larger <= 2)
+
+
 def measure(folder: Path) -> list[bool]:
     # Compiles the kernels too, so that no later run pays for that.
     _, tiny = convert(folder, "stack", 10, 64)
@@ -88,7 +101,8 @@ def measure(folder: Path) -> list[bool]:
     small, large = open_cost(tiny), open_cost(runs["stack", MANY, 64][1])
     more = large.peak_bytes - small.peak_bytes
     figure = f"{large.seconds * 1e3:.0f} ms, {more / 1e6:.0f} MB more than for 10 items"
-    return [*verdicts, verdict(f"pw.open of {MANY:,}", figure, "1 s, 100 MB", large.seconds < 1 and more < 10**8)]
+    verdicts.append(verdict(f"pw.open of {MANY:,}", figure, "1 s, 100 MB", large.seconds < 1 and more < 10**8))
+    return [*verdicts, reporting(tiny, runs["stack", MANY, 64][1], folder / "report.html")]
 
 
 if __name__ == "__main__":
