@@ -26,6 +26,7 @@ from prefect.testing.utilities import prefect_test_harness
 
 import patchwell as pw
 from making import run_command, shard_files
+from manual import run_page
 from patchwell.build import imaging
 from patchwell.errors import BusyError, UnsettledError
 from patchwell.store.root import sole_writer
@@ -39,6 +40,11 @@ from serving import SECRET_KEY, wait_for
 def api():
     with prefect_test_harness(server_startup_timeout=180):
         yield get_current_settings().api.url
+
+
+def test_the_manuals_snippets_run(api, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_page("docs/operating.md")["report"]["patch"] == (64, 64, 64)
 
 
 @pytest.fixture
