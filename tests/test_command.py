@@ -7,12 +7,14 @@ import subprocess
 import sys
 import textwrap
 from contextlib import suppress
+from dataclasses import fields
 
 import numpy as np
 import pytest
 
 import patchwell as pw
 from making import run_command, run_python, shard_files, write_npy, write_picture
+from patchwell.showing.summary import Summary
 from patchwell.tools.simulate import simulate_tomograms
 from serving import SECRET_KEY
 
@@ -36,6 +38,8 @@ def test_prepare_sums_up_and_prints_code_that_runs(folder):
     assert "is up to date" in run_command("prepare", folder / "raw", folder / "my set.zarr").stdout
     report = json.loads(run_command("prepare", "raw", "my set.zarr", "--points", "none", "--json", cwd=folder).stdout)
     assert (report["points"], report["converted"], report["published"], report["patch"]) == ({}, 0, True, [16, 32, 32])
+    # These keys are public, as those in surface.txt are.
+    assert list(report) == [*(field.name for field in fields(Summary)), "converted", "published", "notes", "waiting"]
 
 
 def test_info(folder):

@@ -126,6 +126,13 @@ def test_a_cut_jpeg_is_named_before_it_is_decoded(tmp_path, rng, progressive):
     assert "cut short" in refusal(path)
 
 
+@pytest.mark.parametrize("lost", [1, 4, 12])
+def test_a_png_that_lacks_its_last_bytes_is_named_before_it_is_decoded(tmp_path, rng, lost):
+    path = save(tmp_path / "a.png", pixels(rng, 64, 64, 3))
+    path.write_bytes(path.read_bytes()[:-lost])
+    assert "cut short" in refusal(path)
+
+
 @pytest.mark.parametrize("suffix", ["gif", "bmp", "webp"])
 def test_other_cut_pictures_are_named(tmp_path, rng, suffix):
     path = save(tmp_path / f"a.{suffix}", pixels(rng, 64, 64, 3))

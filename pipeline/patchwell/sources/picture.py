@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -19,7 +20,9 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".gif", ".bmp", ".webp")
 _PNG_CHANNELS = {0: 1, 4: 2, 2: 3, 6: 4}
 _PNG_COLOUR_TYPE_AT = 25
 _SEARCH_BYTES = 4096
-_END_MARKS = {"JPEG": b"\xff\xd9", "PNG": b"IEND"}
+# Newer imagecodecs also reads the checksum that follows a PNG's mark.
+_END_MARKS = {"JPEG": re.compile(b"\xff\xd9"), "PNG": re.compile(b"IEND.{4}", re.DOTALL)}
+_LONGEST_MARK = 8
 # JPEG needs a bit for each 8×8 block, and deflate gains 1032 times at most. GIF and BMP gain less.
 _MOST_PIXELS_A_BYTE = {"JPEG": 8 * 64} | dict.fromkeys(("PNG", "GIF", "BMP"), 8 * 1032)
 
@@ -55,7 +58,7 @@ def _check_length(file: BinaryIO, image: Any) -> None:
         # Cameras put more after the mark, and a thumbnail with a mark of its own before `start`.
         for at in reversed(range(start, size, _SEARCH_BYTES)):
             file.seek(at)
-            if mark in file.read(_SEARCH_BYTES + len(mark)):
+            if mark.search(file.read(_SEARCH_BYTES + _LONGEST_MARK)):
                 return
         raise UnreadableError("it is cut short: its end mark is missing")
 
