@@ -15,6 +15,9 @@ from patchwell_flows.cli import app
 
 SUFFIXES = ["mrc", "tif", "ome.tif", "nii", "nii.gz"]
 
+# mrcfile, which reads the files back, does this itself, and NumPy 2.5 objects.
+pytestmark = pytest.mark.filterwarnings("ignore:Setting the dtype on a NumPy array:DeprecationWarning")
+
 
 def export(*arguments):
     result = CliRunner().invoke(app, ["export", *map(str, arguments)], catch_exceptions=False)

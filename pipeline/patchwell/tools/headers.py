@@ -62,10 +62,12 @@ def _begin_mrc(path: Path, header: Header) -> int:
 
 def _finish_mrc(path: Path, figures: tuple[float, ...]) -> None:
     """IMOD scales its display by them."""
-    import mrcfile
+    from mrcfile.dtypes import HEADER_DTYPE
 
-    with mrcfile.mmap(path, "r+") as mrc:
-        mrc.header.dmin, mrc.header.dmax, mrc.header.dmean, mrc.header.rms = figures
+    header = np.fromfile(path, HEADER_DTYPE, 1)
+    header["dmin"], header["dmax"], header["dmean"], header["rms"] = figures
+    with path.open("r+b") as file:
+        file.write(header.tobytes())
 
 
 def _begin_imagej(path: Path, header: Header) -> int:
