@@ -109,7 +109,7 @@ def test_the_index_of_masks_and_points_counts_right(tmp_path_factory, small_shar
     ndim = data.draw(st.integers(2, 3))
     sides = st.tuples(st.integers(2, 30), st.integers(20, 70), st.integers(20, 140)).map(lambda shape: shape[-ndim:])
     shapes, axes = [data.draw(sides), data.draw(sides)], "zyx"[-ndim:]
-    rng, folder = np.random.default_rng(shapes), tmp_path_factory.mktemp("masks")
+    rng, folder = np.random.default_rng(np.ravel(shapes)), tmp_path_factory.mktemp("masks")
     masks, lines = [], [",".join(["id", *axes, "class"])]
     for name, shape in zip("ab", shapes, strict=True):
         # Runs of one class and mixtures take different loops.
