@@ -6,6 +6,7 @@ import socket
 import socketserver
 import sys
 import threading
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -300,6 +301,33 @@ ShardWriter.finish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         Stages().run(tmp_path / "raw", output, pw.Options(scheduler=bare.address, **options), progress)
         assert doomed.poll() == -signal.SIGKILL
     assert_as_on_threads(pw.open(output), output, tmp_path, **options)
+
+
+def test_a_worker_that_dies_with_a_finished_pass_is_not_waited_for(bare, tmp_path, out, rng):
+    write_gzipped(write_mrc(tmp_path / "raw/a.mrc", noise(rng, (32, 64, 128))))
+    # The pass prefers it, for its unpacked copy, and the client has been told that the result is there.
+    dying = """
+import os, signal
+from distributed import Worker
+from patchwell.store.shards import ShardWriter
+finish, get_data, written = ShardWriter.finish, Worker.get_data, []
+ShardWriter.finish = lambda *given: written.append(1) or finish(*given)
+async def last_words(worker, comm, **named):
+    return os.kill(os.getpid(), signal.SIGKILL) if written else await get_data(worker, comm, **named)
+Worker.get_data = last_words
+"""
+    with bare.worker(dying) as doomed, ExitStack() as later:
+        wait_for(doomed.has_joined)
+        joined, deadline = [], time.monotonic() + 90
+
+        def progress(*_):
+            assert time.monotonic() < deadline, "the run hangs"
+            if doomed.poll() and not joined:
+                joined.append(later.enter_context(bare.worker()))
+
+        Stages().run(tmp_path / "raw", out, pw.Options(scheduler=bare.address), progress)
+        assert joined
+    assert_as_on_threads(pw.open(out), out, tmp_path)
 
 
 @contextmanager

@@ -165,8 +165,7 @@ class _Cluster(Workers):
                 try:
                     key = ended.get(timeout=REPORT_SECONDS)
                 except Empty:
-                    if self._item.preferred and connection.has_left(self._item.preferred):
-                        raise _WorkerLeftError from None
+                    self._check_preferred()
                     for key in numbers:
                         count(numbers[key], connection.reports[key])
                     continue
@@ -192,6 +191,12 @@ class _Cluster(Workers):
                 return future.result(_STOPPING_SECONDS)
             if future.status == "error":  # The task's own timeout.
                 return future.result()
+            self._check_preferred()
+
+    def _check_preferred(self) -> None:
+        """Dask doesn't give a worker that joins the tasks that wait for one that has left."""
+        if self._item.preferred and self._connection.has_left(self._item.preferred):
+            raise _WorkerLeftError from None
 
     def _check(self) -> None:
         if self._stopping.is_set():
