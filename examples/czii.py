@@ -7,10 +7,12 @@ import argparse
 import csv
 import os
 import tempfile
+from importlib.metadata import distributions
 from pathlib import Path
 
-# TensorFlow leaves this off on many processors, where 3D convolutions then take five times as long.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+# oneDNN is off on many processors. It speeds up 3D convolutions in TensorFlow 2.20, but slows them badly in 2.22.
+if any(one.version.startswith("2.20.") and one.name.startswith("tensorflow") for one in distributions()):
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import keras
 import numpy as np
