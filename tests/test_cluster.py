@@ -303,9 +303,10 @@ ShardWriter.finish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     assert_as_on_threads(pw.open(output), output, tmp_path, **options)
 
 
-def test_a_worker_that_dies_with_a_finished_pass_is_not_waited_for(bare, tmp_path, out, rng):
+def test_a_worker_that_dies_with_a_finished_pass_is_not_waited_for(bare, tmp_path, bucket, rng):
+    out = f"{bucket}/out.zarr"
     write_gzipped(write_mrc(tmp_path / "raw/a.mrc", noise(rng, (32, 64, 128))))
-    # The pass prefers it, for its unpacked copy, and the client has been told that the result is there.
+    # With a bucket, the unpacked copy is its own, so the pass prefers it. It dies when asked for the result.
     dying = """
 import os, signal
 from distributed import Worker
