@@ -12,9 +12,8 @@ demo: $(VENV)/.runtime
 	$(BIN)/patchwell demo
 
 # A file's tests stay on one worker, so that the datasets they share are prepared once.
-# Tests of servers mostly wait, so a third worker pays even on two cores.
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
