@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,12 @@ class Served:
         return environment(self.home, PREFECT_API_URL=f"{self.ui}/api")
 
     def ask(self, path, **body):
-        answer = httpx.request("POST" if body else "GET", f"{self.ui}/api/{path}", json=body or None, timeout=60)
+        # The server answers 503 while its SQLite is locked, and Prefect's own client then tries again too.
+        for _ in range(10):
+            answer = httpx.request("POST" if body else "GET", f"{self.ui}/api/{path}", json=body or None, timeout=60)
+            if answer.status_code != 503:
+                break
+            time.sleep(0.5)
         return answer.raise_for_status().json()
 
     def prefect(self, *arguments, **more):
