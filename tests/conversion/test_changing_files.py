@@ -14,7 +14,7 @@ from patchwell.conversion.converting.convert import convert
 from patchwell.conversion.planning.plan import plan
 from patchwell.formats.arrays import compressed
 from patchwell.fs.paths import located
-from patchwell.sources import opening
+from patchwell.sources.opening import files as opening
 from patchwell.sources.watching import Watch
 from patchwell.store.root import sole_writer
 from support.inputs import upload, write_gzipped, write_npy, write_zarr

@@ -32,7 +32,7 @@ from patchwell.sources.axes import Reading
 from patchwell.sources.channel_choice import choose_channels, name_channels
 from patchwell.sources.discovery import FileFilter, Found, find_files, matches
 from patchwell.sources.layouts import choose_reconstruction, run_name
-from patchwell.sources.opening import open_files
+from patchwell.sources.opening.files import open_files
 from patchwell.sources.pictures import unify_channels, warn_of_turned_photos
 from patchwell.sources.source import Source
 

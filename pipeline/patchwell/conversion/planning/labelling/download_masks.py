@@ -12,7 +12,7 @@ from patchwell.labels.masks.layers import Layer, layered_mask
 from patchwell.sources.axes import Reading
 from patchwell.sources.discovery import Found
 from patchwell.sources.downloads.cases import Download
-from patchwell.sources.opening import open_files
+from patchwell.sources.opening.files import open_files
 from patchwell.sources.source import Source
 
 

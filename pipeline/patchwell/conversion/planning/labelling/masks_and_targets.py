@@ -32,7 +32,7 @@ from patchwell.labels.matching.alignment import aligned
 from patchwell.labels.matching.pairing import awaited_layers, awaited_partners, pair, words
 from patchwell.sources.axes import Reading
 from patchwell.sources.discovery import FileFilter, Found, find_files
-from patchwell.sources.opening import open_files
+from patchwell.sources.opening.files import open_files
 from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.store.root import is_dataset

@@ -23,7 +23,7 @@ from patchwell.labels.masks.layers import Layer, layered_mask
 from patchwell.labels.tables.large_files import MemoryLimit
 from patchwell.sources.axes import Reading
 from patchwell.sources.discovery import FileFilter, Found, SkipFolder, find_files, list_files
-from patchwell.sources.opening import open_files
+from patchwell.sources.opening.files import open_files
 from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
 
