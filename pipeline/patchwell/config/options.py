@@ -119,6 +119,17 @@ class Options(BaseModel):
         description="The channels to keep, in this order, by name or by number from 0, such as t1,flair or 2,0. "
         "Default: all channels.",
     )
+    level: int | None = Field(
+        default=None,
+        ge=0,
+        description="Which resolution to read of slides, OME-Zarr and other pyramids: 0 is the finest, and each "
+        "further number the next coarser one. Default: 0.",
+    )
+    monochrome1: Annotated[Literal["keep", "invert"], AnyCase] | None = Field(
+        default=None,
+        description="What to do with DICOM radiographs that store white as their lowest value: keep their values, or "
+        "invert them, so that bone is bright in all. Default: keep.",
+    )
 
     # Annotations.
     masks: PathText | None = Field(

@@ -18,7 +18,7 @@ PlainSources = str | list[str | dict[str, Any]]
 
 # The options that each source of a list may have to itself. All others are for the whole dataset.
 OWN_OPTIONS = (
-    *("include", "exclude", "subset", "key", "axes", "spacing", "channels"),
+    *("include", "exclude", "subset", "key", "axes", "spacing", "channels", "level", "monochrome1"),
     *("masks", "paired", "points", "labels", "id_column", "label_column", "columns", "classes"),
     *("mask_type", "ignore", "annotated", "missing_masks", "rle_order"),
     *("trust_headers", "flip_masks", "slice_order"),

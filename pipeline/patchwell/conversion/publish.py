@@ -43,7 +43,7 @@ from patchwell.store.versions import READING_RULES, Version
 
 # The options that decide how a file becomes voxels. Files that are scanned for prediction are read with the same.
 _READING_OPTIONS = {
-    *("axes", "key", "spacing", "channels"),
+    *("axes", "key", "spacing", "channels", "level", "monochrome1"),
     *("resample", "resize", "keep_aspect", "interpolation", "orient", "crop", "clip", "foreground"),
 }
 

@@ -1,6 +1,6 @@
 """What a format's reader hands over: an array that reads in blocks, and what the file says about it."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar, cast
@@ -91,6 +91,8 @@ class Header:
     named_steps: tuple[tuple[str, float], ...] = ()
     # Whether it was joined from volumes, which `axes` can't show if it already cuts them into sections.
     joins_volumes: bool = False
+    # For each coarser resolution that the file holds of this array, from fine to coarse, a call that describes it.
+    coarser: Sequence[Callable[[], "Header"]] = ()
 
 
 def world_transform(affine: NDArray[np.floating[Any]]) -> Transform | None:

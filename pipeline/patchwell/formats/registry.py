@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from patchwell.core.lazy import MissingExtraError
 from patchwell.errors import PatchwellError, SourceError, is_passing
@@ -81,17 +81,29 @@ def writer_for(name: str) -> Writer | None:
     return next((writer for writer in _WRITERS if name.lower().endswith(writer.suffixes)), None)
 
 
-def read_headers(path: Location, key: str | None) -> list[Header]:
-    """Describe each array in a file or a zarr folder, without reading its voxels. Raises `SourceError`."""
+def read_headers(path: Location, key: str | None, level: int = 0) -> list[Header]:
+    """Describe each array in a file or a zarr folder, without reading its voxels. Raises `SourceError`.
+
+    `level` chooses among the resolutions of a pyramid, where 0 is the finest.
+    """
     with naming(path):
         image_format = _ZARR if path.is_dir() else _BY_SUFFIX.get(format_suffix(path.name))
         if image_format is None or image_format.read_headers is None:
             raise UnreadableError(f"it is not of a format that Patchwell reads ({KNOWN_SUFFIXES})")
         refuse_empty(path)
         try:
-            return image_format.read_headers(path, key)
+            return [_at_level(header, level) for header in image_format.read_headers(path, key)]
         except MemoryError:  # Libraries allocate for whatever a header claims.
             raise UnreadableError("its header describes more than fits in memory") from None
+
+
+def _at_level(header: Header, level: int) -> Header:
+    if not level:
+        return header
+    if level > len(header.coarser):
+        held = f"levels 0 to {len(header.coarser)}" if header.coarser else "only one resolution"
+        raise UnreadableError(f"it has {held}, so no level {level}; choose another `level`, or use `resample`")
+    return replace(header.coarser[level - 1](), coarser=header.coarser[level:])
 
 
 def refuse_empty(path: Location) -> None:

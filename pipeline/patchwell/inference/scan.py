@@ -28,7 +28,10 @@ from patchwell.stream.likeness import check_for_classifier
 from patchwell.stream.patches import Patches
 from patchwell.stream.preprocessing import SHAPING, Preprocessing, preprocessing_from
 
-_OWN_OPTIONS = ("include", "exclude", "subset", "axes", "key", "spacing", "channels", "on_error", "memory", "workers")
+_OWN_OPTIONS = (
+    *("include", "exclude", "subset", "on_error", "memory", "workers"),
+    *("axes", "key", "spacing", "channels", "level", "monochrome1"),
+)
 # These are set to None explicitly, since a known layout would otherwise fill them in.
 _UNSET_OPTIONS = dict.fromkeys(
     (
@@ -167,7 +170,7 @@ def scan(source: StrPath, *, like: Any, **options: Any) -> Scan:
         source: A file, folder, glob or URL.
         like: The patches or bags that the model was trained on, their `preprocessing`, or the file it was saved to.
         **options: `include`, `exclude`, `subset`, `on_error`, `memory` and `workers` are as for `prepare`. So are
-            `axes`, `key`, `spacing` and `channels`, which take the place of the training set's.
+            `axes`, `key`, `spacing`, `channels`, `level` and `monochrome1`, which take the place of the training set's.
 
     Returns:
         The items, for `predict`, or for a classifier as `images` or `bags`.

@@ -31,12 +31,23 @@ class Reading:
     any_channels: bool = False
     # The channels that are wanted. The files of other channels needn't be joined.
     channels: tuple[int | str, ...] = ()
+    # Which resolution of a pyramid is read.
+    level: int = 0
+    # What is done with DICOM images whose lowest value is white.
+    monochrome1: str | None = None
 
     @classmethod
     def of(cls, options: Options) -> "Reading":
         """Take what concerns the images from the options of a run."""
-        volumes = len(options.patch or ()) == 3
-        return cls(options.axes, options.key, options.spacing, volumes, channels=options.channels or ())
+        return cls(
+            axes=options.axes,
+            key=options.key,
+            spacing=options.spacing,
+            volumes=len(options.patch or ()) == 3,
+            channels=options.channels or (),
+            level=options.level or 0,
+            monochrome1=options.monochrome1,
+        )
 
 
 def axes_of(header: Header, reading: Reading) -> str:

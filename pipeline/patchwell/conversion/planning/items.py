@@ -210,6 +210,10 @@ def _options_text(kind: Kind, options: Options) -> str:
         shaping |= {"dtype", "max_error", "clip"}
     if kind is Kind.IMAGE and options.foreground == "dark":
         shaping.add("foreground")
+    if kind is Kind.IMAGE and options.level:
+        shaping.add("level")
+    if not kind.holds_class_ids and options.monochrome1 == "invert":
+        shaping.add("monochrome1")
     if kind is Kind.IMAGE:
         array_in_file = options.key
     else:

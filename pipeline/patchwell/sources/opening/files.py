@@ -80,7 +80,7 @@ class _PlainFiles:
         path = file.path
         self._collector.watch(file)
         stamp = self._collector.stamp(path)
-        return stamp, read_headers(path, self._collector.reading.key)
+        return stamp, read_headers(path, self._collector.reading.key, self._collector.reading.level)
 
     def _add_joined(self, joiner: Joiner) -> None:
         with_channels = []
