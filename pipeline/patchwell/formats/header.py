@@ -1,12 +1,12 @@
 """What a format's reader hands over: an array that reads in blocks, and what the file says about it."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from patchwell.core.messages import dimensions, some
 from patchwell.core.space.placement import HeaderTerms
@@ -25,24 +25,33 @@ _AXIS_LETTERS = {"z": "z", "y": "y", "x": "x", "c": "c", "channel": "c", "t": "t
 
 
 class UnreadableError(Exception):
-    """A reader refuses a file. The message is the cause alone, and `registry.naming` adds the file's name."""
+    """A reader refuses a file.
+
+    The message is the cause alone, such as "it is cut short". Patchwell puts the file's name in front, and reports
+    the file as a bad input.
+    """
 
 
 class BlockArray(Protocol):
-    """An array in a file, in the file's axis order. It holds no open handle, so it can be pickled."""
+    """An array in a file, in the file's own axis order, that can be read a region at a time.
+
+    It is pickled for Dask workers and read on several threads at once, so it holds a path and never an open file.
+    """
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
 
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the values: booleans, integers or floats, in either byte order."""
 
     @property
     def source_chunk(self) -> tuple[int, ...]:
-        """The shape that is read or decoded as a whole, however little of it is wanted."""
+        """The shape that is read or decoded as a whole, however little of it is wanted. Memory is planned by it."""
 
     def read(self, region: Region) -> NDArray[Any]:
-        """Read one region, given as in-bounds slices with a start and a stop."""
+        """Read one region: a slice for each axis, which has a start and a stop within the array, and no step."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,17 +82,27 @@ class Traits:
 
 @dataclass(frozen=True)
 class Header:
-    """One array of a file, and what the file says about it."""
+    """One array of a file, and what the file says about it.
+
+    The attributes listed here are public. The keyword-only ones are Patchwell's own, and may change.
+
+    Attributes:
+        array: The voxels.
+        axes: A letter for each axis of the array: `z`, `y`, `x`, `c` for channels, `n` for items, or `t` for time
+            points, which are items too. None if the file doesn't say.
+        steps: The voxel's size along each axis of the array, with None where it is unknown. It may be empty.
+        unit: The unit of `steps`: pm, angstrom, nm, um, mm, cm or m. None if the file doesn't say.
+        name: Tells apart the arrays of a file that has several. It is added to the item's id.
+        warnings: What the user should be told about this array.
+    """
 
     array: BlockArray
-    # A letter for each axis: z, y, x, c, n (items) or t (items, if more than one). None if the file doesn't say.
     axes: str | None = None
-    # The step along each axis of the array, where it is known.
     steps: tuple[float | None, ...] = ()
     unit: str | None = None
-    # Tells apart the arrays of a file that has several.
     name: str = ""
     warnings: tuple[str, ...] = ()
+    _: KW_ONLY
     traits: Traits = Traits()
     # Warnings that are dropped if the user passes `axes`.
     axis_warnings: tuple[str, ...] = ()
@@ -93,6 +112,21 @@ class Header:
     joins_volumes: bool = False
     # For each coarser resolution that the file holds of this array, from fine to coarse, a call that describes it.
     coarser: Sequence[Callable[[], "Header"]] = ()
+
+    def with_affine(self, affine: ArrayLike) -> "Header":
+        """Return this header with a place in the world, by which items are oriented and masks are laid on them.
+
+        Args:
+            affine: A 4×4 matrix as NIfTI has it, from (x, y, z) voxels to millimetres right, anterior and superior.
+        """
+        matrix = np.asarray(affine, np.float64)
+        if matrix.shape != (4, 4):
+            raise ValueError(f"an affine is 4×4, not {dimensions(matrix.shape)}")
+        return replace(self, traits=replace(self.traits, to_world=world_transform(matrix)))
+
+    def with_channel_names(self, names: Sequence[str]) -> "Header":
+        """Return this header with a name for each channel, by which the option `channels` can choose."""
+        return replace(self, traits=replace(self.traits, channel_names=stated_names(names)))
 
 
 def world_transform(affine: NDArray[np.floating[Any]]) -> Transform | None:

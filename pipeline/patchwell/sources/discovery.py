@@ -11,7 +11,7 @@ from patchwell.core.messages import counted, natural_order, some
 from patchwell.errors import SourceError
 from patchwell.formats.dicom import files as dicom_files
 from patchwell.formats.nrrd import DETACHED_SUFFIX
-from patchwell.formats.registry import KNOWN_SUFFIXES, format_suffix, read_headers, without_suffix
+from patchwell.formats.registry import describe_known_formats, format_suffix, read_headers, without_suffix
 from patchwell.formats.zarr import image as zarr
 from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.files import entries as entries_of
@@ -227,7 +227,7 @@ def _choose_inputs(
     if not inputs:
         if any(_is_input(base, entry) for entry in entries):
             raise SourceError(f"{source}: `include` and `exclude` leave none of its files")
-        message = f"{source}: it holds no file of a format that Patchwell reads ({KNOWN_SUFFIXES})"
+        message = f"{source}: it holds no file of {describe_known_formats()}"
         if other_formats:
             message += f"; it has {some(other_formats)}"
         raise SourceError(message)

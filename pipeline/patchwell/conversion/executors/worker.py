@@ -171,7 +171,14 @@ class _Sealed:
             )
 
     def _run(self, worker: Any, argument: Any) -> Done:
-        context, sources, task = _unpickle(zlib.decompress(self.content))
+        try:
+            context, sources, task = _unpickle(zlib.decompress(self.content))
+        except (ImportError, AttributeError) as error:
+            # The versions of Patchwell agree, so this is about a reader's array or a library that it needs.
+            raise OptionError(
+                f"the Dask worker {worker.address} can't load the reader of these files ({error}); "
+                "install the same plugins and extras on every worker"
+            ) from None
         reporter = _Reporter(worker)
         with _slot(context, reporter):
             _check_output(context, worker.address)
