@@ -5,9 +5,11 @@ describe it. In tifffile a page has five axes (planes, depth, rows, columns, sam
 """
 
 import math
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from numpy.typing import NDArray
 from patchwell.core.messages import muted
 from patchwell.core.space.geometry import ceil_div
 from patchwell.formats.arrays.regions import Region, cut, region_shape, region_start, relative_to
-from patchwell.formats.header import UnreadableError
+from patchwell.formats.header import COLOUR_NAMES, UnreadableError
 from patchwell.fs.paths import Location, is_local
 from patchwell.fs.ranges import RangeFile
 
@@ -26,16 +28,32 @@ _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 
 
 @contextmanager
-def open_tiff(path: Location) -> Iterator[tuple[Any, RangeFile | None]]:
-    """Open a TIFF, and give the remote file beneath it too, if it is at a URL.
+def open_tiff(path: Location) -> Iterator[Any]:
+    """Open a TIFF on a disk or at a URL.
 
     tifffile's log is muted. It reports damage and carries on, where the checks here refuse the file.
     """
-    # Given a local path, tifffile can tell the pieces of a multi-file image.
+    # tifffile goes by the name to tell NDPI, whose offsets are longer than TIFF's.
     opened = nullcontext(path) if is_local(path) else path.open("rb")
-    with muted("tifffile"), opened as file, tifffile.TiffFile(file) as tiff:
-        remote = file if isinstance(file, RangeFile) else None
-        yield tiff, remote
+    with muted("tifffile"), opened as file, tifffile.TiffFile(file, name=path.name) as tiff:
+        yield tiff
+
+
+def check_page_chain(tiff: Any) -> None:
+    """Raise `UnreadableError` for a cut file, whose last page links past the end. A whole one's links to nothing."""
+    if not len(tiff.pages):
+        raise UnreadableError("it is cut short or holds no image")
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    link = tiff.filehandle.read(tiff.tiff.offsetsize)
+    if len(link) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, link)[0]:
+        raise UnreadableError(f"it is cut short or damaged after page {len(tiff.pages)}")
+
+
+def colour_names(page: Any) -> tuple[str, ...]:
+    """Name a page's samples, if they decode to colours. JPEG's decoder turns YCbCr into RGB."""
+    photometric = getattr(page.photometric, "name", "")
+    is_rgb = photometric == "RGB" or (photometric == "YCBCR" and page.compression in _JPEG_COMPRESSIONS)
+    return COLOUR_NAMES[page.samplesperpixel] if is_rgb and page.samplesperpixel in (3, 4) else ()
 
 
 def paged_array(path: Location, pages: list[Any], shape: tuple[int, ...]) -> "PagedArray":
@@ -44,7 +62,8 @@ def paged_array(path: Location, pages: list[Any], shape: tuple[int, ...]) -> "Pa
         raise UnreadableError("it is cut short: some of the planes that the header describes are missing")
     segment_ranges = [np.array([page.dataoffsets, page.databytecounts], np.int64).T for page in pages]
     data_end = max(int(ranges.sum(axis=1).max()) for ranges in segment_ranges)
-    if data_end > path.stat().st_size:
+    status = path.stat()
+    if data_end > status.st_size:
         raise UnreadableError("it is cut short: pixel data lies past the end of the file")
     keyframe = pages[0].keyframe
     if any(page.keyframe.hash != keyframe.hash for page in pages):
@@ -58,10 +77,27 @@ def paged_array(path: Location, pages: list[Any], shape: tuple[int, ...]) -> "Pa
         keyframe.dtype,
         page_shape=keyframe.shaped,
         segment_shape=segment_shape,
-        keyframe_offsets=[page.keyframe.offset for page in pages],
+        keyframe_offsets=_keyframe_offsets(pages),
+        revision=(status.st_size, status.st_mtime, keyframe.hash, keyframe.jpegtables, keyframe.jpegheader),
         segment_ranges=segment_ranges,
         lossy=keyframe.compression in _JPEG_COMPRESSIONS,
     )
+
+
+def _keyframe_offsets(pages: list[Any]) -> list[int]:
+    """Pages of one kind differ at most in their JPEG tables. Those that don't can all be decoded as the first."""
+    firsts: dict[object, int] = {}
+    keyframes = [page.keyframe for page in pages]
+    return [firsts.setdefault((page.jpegtables, page.jpegheader), page.offset) for page in keyframes]
+
+
+@lru_cache(maxsize=16)
+def _decoder(path: Location, keyframe_offset: int, revision: Hashable) -> Callable[[bytes, int], Any]:
+    """Return what decodes a page's segments. It is kept, since parsing a slide's tags takes longer than a read."""
+    with open_tiff(path) as tiff:
+        tiff.filehandle.seek(keyframe_offset)
+        keyframe: Any = tifffile.TiffPage(tiff, index=0)
+        return partial(keyframe.decode, jpegtables=keyframe.jpegtables, jpegheader=keyframe.jpegheader)
 
 
 def _segment_shape(keyframe: Any) -> tuple[int, ...]:
@@ -90,6 +126,8 @@ class PagedArray:
     segment_shape: tuple[int, ...]
     # For each page, the offset of the tags that describe it.
     keyframe_offsets: list[int]
+    # Differs once the file has been rewritten, so that no decoder outlives its file.
+    revision: Hashable
     # For each page, the offset and the length of each segment.
     segment_ranges: list[NDArray[np.int64]]
     lossy: bool
@@ -108,11 +146,11 @@ class PagedArray:
         pages = np.arange(len(self.segment_ranges)).reshape(self.shape[:leading])[region[:leading]].ravel()
         segments = self._wanted_segments(window)
         out = np.zeros((len(pages), *region_shape(window)), self.dtype)
-        with open_tiff(self.path) as (tiff, remote):
-            if remote:
-                remote.expect(self._byte_ranges(pages, segments))
+        with self.path.open("rb") as file:
+            if isinstance(file, RangeFile):
+                file.expect(self._byte_ranges(pages, segments))
             for page, target in zip(pages, out, strict=True):
-                self._read_page(tiff, int(page), segments, target)
+                self._read_page(file, int(page), segments, target)
         return out.reshape(region_shape(region))
 
     def _array_axes(self) -> dict[int, int]:
@@ -138,16 +176,15 @@ class PagedArray:
             for offset, length in self.segment_ranges[page][numbers].tolist():
                 yield offset, offset + length
 
-    def _read_page(self, tiff: Any, page: int, segments: list[_WantedSegment], out: NDArray[Any]) -> None:
-        tiff.filehandle.seek(self.keyframe_offsets[page])
-        keyframe: Any = tifffile.TiffPage(tiff, index=0)
+    def _read_page(self, file: Any, page: int, segments: list[_WantedSegment], out: NDArray[Any]) -> None:
+        decode = _decoder(self.path, self.keyframe_offsets[page], self.revision)
         for segment in segments:
-            offset, length = self.segment_ranges[page][segment.number]
+            offset, length = self.segment_ranges[page][segment.number].tolist()
             if not length:  # A sparse file leaves out its empty tiles.
                 continue
-            tiff.filehandle.seek(offset)
-            encoded = tiff.filehandle.read(length)
-            decoded = keyframe.decode(
-                encoded, segment.number, jpegtables=keyframe.jpegtables, jpegheader=keyframe.jpegheader
-            )[0]
+            file.seek(offset)
+            encoded = file.read(length)
+            if len(encoded) < length:
+                raise UnreadableError("it is cut short: pixel data lies past the end of the file")
+            decoded = decode(encoded, segment.number)[0]
             out[segment.in_result] = decoded[np.newaxis][segment.in_segment]

@@ -1,9 +1,9 @@
 """Reading TIFF by the file's own axes and spacing. A series is tifffile's word for one image of a file."""
 
 import math
-import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from xml.etree import ElementTree
 
@@ -13,69 +13,93 @@ from numpy.typing import NDArray
 from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region
 from patchwell.formats.arrays.views import View
-from patchwell.formats.header import COLOUR_NAMES, BlockArray, Header, Traits, UnreadableError, stated_names
-from patchwell.formats.tiff.pages import open_tiff, paged_array
-from patchwell.formats.tiff.spacing import ome_pixels, tiff_spacing
+from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError
+from patchwell.formats.tiff.file_sets import file_set_of, lacks_its_metadata, ome_channel_names
+from patchwell.formats.tiff.pages import check_page_chain, colour_names, open_tiff, paged_array
+from patchwell.formats.tiff.slides import SLIDE_SUFFIXES, Scan, is_photo, scans_of
+from patchwell.formats.tiff.spacing import coarser_header, ome_pixels, tiff_spacing
 from patchwell.fs.paths import Location
 
-SUFFIXES = (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".tf8")
+SUFFIXES = (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".tf8", *SLIDE_SUFFIXES)
 
 # Pages that the file gives no meaning (Q, I) are taken as slices.
 _AXIS_LETTERS = {"X": "x", "Y": "y", "Z": "z", "Q": "z", "I": "z", "C": "c", "S": "c", "T": "t"}
+# The axes along which Micro-Manager and Zeiss LSM keep stage positions and tiles, by the kind of series.
+_POSITION_AXES = {"mmstack": "R", "lsm": "PM"}
 _PHOTOMETRIC_TAG = 262
 _MANY_PLANES = 10**6
 
 
 def read_headers(path: Location, key: str | None) -> list[Header]:
-    """Describe each full-resolution image of a TIFF file."""
-    with open_tiff(path) as (tiff, _):
-        _check_page_chain(tiff)
+    """Describe each image of a TIFF file. For one file of an OME-TIFF, those are the images that it has planes of."""
+    with open_tiff(path) as tiff:
+        check_page_chain(tiff)
         _check_ome_planes(tiff)
-        all_series = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
-        _check_series(tiff, all_series)
-        first = all_series[0]
-        display_warnings = tuple(
-            dict.fromkeys(warning for series in all_series for warning in _display_warnings(tiff, series.keyframe))
-        )
-        if _is_volume_saved_by_slice(tiff, all_series):
-            pages = [series[0] for series in all_series]
-            volume = paged_array(path, pages, (len(pages), *first.shape))
-            return [
-                Header(volume, _letters("Z" + first.axes), warnings=display_warnings, traits=_traits(tiff, first, 0))
-            ]
+        if file_set := file_set_of(path, tiff):
+            return file_set.headers(path.name)
+        if scans := scans_of(tiff):
+            return [_scan_header(path, scan, _name(number, len(scans))) for number, scan in enumerate(scans)]
+        return _series_headers(path, tiff)
 
-        warnings = (*_structure_warnings(tiff, all_series), *display_warnings)
-        headers = []
-        for number, series in enumerate(all_series):
-            array = _array(path, series)
-            if _is_imagej_signed(tiff, first):
-                array = _SignedArray(array)
-            steps, unit = tiff_spacing(tiff, series, number)
-            name = f"series{number}" if len(all_series) > 1 else ""
-            traits = _traits(tiff, series, number)
-            headers.append(Header(array, _letters(series.axes), steps, unit, name, warnings, traits))
-        return headers
+
+def _name(number: int, count: int) -> str:
+    return f"series{number}" if count > 1 else ""
+
+
+def _scan_header(path: Location, scan: Scan, name: str) -> Header:
+    full, *coarser = scan.levels
+    sizes = dict(zip("YX", scan.microns, strict=False))
+    steps = tuple(sizes.get(axis) for axis in full.axes)
+    traits = Traits(channel_names=colour_names(full.keyframe) or scan.channel_names)
+    header = Header(_array(path, full), _letters(full), steps, "um" if sizes else None, name, traits=traits)
+    return _with_levels(path, header, coarser)
+
+
+def _series_headers(path: Location, tiff: Any) -> list[Header]:
+    all_series = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
+    _check_series(tiff, all_series)
+    first = all_series[0]
+    display_warnings = tuple(
+        dict.fromkeys(warning for series in all_series for warning in _display_warnings(tiff, series.keyframe))
+    )
+    if _is_volume_saved_by_slice(tiff, all_series):
+        pages = [series[0] for series in all_series]
+        volume = paged_array(path, pages, (len(pages), *first.shape))
+        return [Header(volume, "z" + _letters(first), warnings=display_warnings, traits=_traits(tiff, first, 0))]
+
+    warnings = (*_structure_warnings(tiff, all_series), *display_warnings)
+    images = {number: series for number, series in enumerate(all_series) if not (number and is_photo(series))}
+    headers = []
+    for number, series in images.items():
+        steps, unit = tiff_spacing(tiff, series, number)
+        name = _name(number, len(images))
+        traits = _traits(tiff, series, number)
+        header = Header(_array(path, series), _letters(series), steps, unit, name, warnings, traits)
+        if _is_imagej_signed(tiff, first):
+            headers.append(replace(header, array=_SignedArray(header.array)))
+        else:
+            headers.append(_with_levels(path, header, series.levels[1:]))
+    return headers
+
+
+def _with_levels(path: Location, full: Header, levels: Sequence[Any]) -> Header:
+    """Add the coarser levels. Each is checked only when it is asked for, so that a bad one spoils no other."""
+    alike = [level for level in levels if len(level.shape) == len(full.array.shape)]
+    # tifffile may need the open file to list a level's pages.
+    calls = [partial(_level_header, path, full, list(level), level.shape) for level in alike]
+    return replace(full, coarser=tuple(calls))
+
+
+def _level_header(path: Location, full: Header, pages: list[Any], shape: tuple[int, ...]) -> Header:
+    return coarser_header(full, paged_array(path, pages, shape))
 
 
 def _traits(tiff: Any, series: Any, number: int) -> Traits:
     """Name the channels of the file's series `number` by their colours, or else by the OME metadata."""
-    page = series.keyframe
-    if getattr(page.photometric, "name", "") == "RGB" and page.samplesperpixel in (3, 4):
-        return Traits(channel_names=COLOUR_NAMES[page.samplesperpixel])
-    if series.kind != "ome":
-        return Traits()
-    pixels = ome_pixels(tiff.ome_metadata)[number]
-    return Traits(channel_names=stated_names([channel.get("Name") for channel in pixels.iterfind("{*}Channel")]))
-
-
-def _check_page_chain(tiff: Any) -> None:
-    """A whole file's last page links to nothing. In a cut file, it links past the end."""
-    if not len(tiff.pages):
-        raise UnreadableError("it is cut short or holds no image")
-    tiff.filehandle.seek(tiff.pages.next_page_offset)
-    link = tiff.filehandle.read(tiff.tiff.offsetsize)
-    if len(link) < tiff.tiff.offsetsize or struct.unpack(tiff.tiff.offsetformat, link)[0]:
-        raise UnreadableError(f"it is cut short or damaged after page {len(tiff.pages)}")
+    names = colour_names(series.keyframe)
+    if not names and series.kind == "ome":
+        names = ome_channel_names(ome_pixels(tiff.ome_metadata)[number])
+    return Traits(channel_names=names)
 
 
 def _check_ome_planes(tiff: Any) -> None:
@@ -108,7 +132,7 @@ def _check_series(tiff: Any, all_series: list[Any]) -> None:
     if not all_series:
         raise UnreadableError("it holds no image")
     if any(series.is_multifile for series in all_series):
-        raise UnreadableError("it is one piece of a multi-file OME-TIFF; save each image as a single file")
+        raise UnreadableError("it is one of several files of an image, and no OME metadata lists them; export OME-TIFF")
     planes = sum(map(_page_count, all_series))
     promised = (tiff.imagej_metadata or {}).get("images", 1)
     if planes < promised and all_series[0].kind != "imagej":
@@ -131,6 +155,8 @@ def _structure_warnings(tiff: Any, all_series: list[Any]) -> Iterator[str]:
     described_pages = sum(_page_count(level) for series in tiff.series for level in series.levels)
     if described_pages < len(tiff.pages):
         yield "pages beyond those that the header describes were left unread"
+    if lacks_its_metadata(tiff):
+        yield "it is part of a multi-file OME-TIFF whose metadata file is missing, so it was read alone"
     if len(all_series) > 1 and not tiff.is_ome:
         yield "its pages differ in shape, type or compression, so each kind was read as an item"
     if "cf" in (tiff.imagej_metadata or {}) and not _is_imagej_signed(tiff, all_series[0]):
@@ -175,8 +201,9 @@ class _SignedArray(View):
         return values.view(values.dtype.str.replace("u", "i"))
 
 
-def _letters(axes: str) -> str:
-    return "".join(_AXIS_LETTERS.get(axis, "?") for axis in axes.upper())
+def _letters(series: Any) -> str:
+    letters = _AXIS_LETTERS | dict.fromkeys(_POSITION_AXES.get(series.kind, ""), "n")
+    return "".join(letters.get(axis, "?") for axis in series.axes.upper())
 
 
 def _array(path: Location, series: Any) -> BlockArray:

@@ -1,23 +1,44 @@
 """The voxel size in a TIFF's OME or ImageJ metadata. Plain resolution tags only hold print sizes."""
 
 import re
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 from xml.etree import ElementTree
 
+from patchwell.core.space.levels import Level
 from patchwell.core.units import ANGSTROMS, convert, unit_named
+from patchwell.formats.header import BlockArray, Header
 
+# The step along each axis of an array, and the unit of all.
+Steps = tuple[tuple[float | None, ...], str | None]
 # For each of Z, Y and X that the file mentions, a size and the name of its unit.
 _Lengths = dict[str, tuple[float, str]]
 
 
-def tiff_spacing(tiff: Any, series: Any, number: int) -> tuple[tuple[float | None, ...], str | None]:
+def tiff_spacing(tiff: Any, series: Any, number: int) -> Steps:
     """Return the step along each axis of the file's series `number`, and the unit of all, which is that of X."""
     stated: _Lengths = {}
     if series.kind == "ome":
-        stated = _ome_lengths(tiff.ome_metadata, number)
+        stated = _ome_lengths(ome_pixels(tiff.ome_metadata)[number])
     elif tiff.is_imagej:
         stated = _imagej_lengths(tiff.imagej_metadata, series.keyframe)
+    return _steps(stated, series.axes)
+
+
+def ome_spacing(pixels: ElementTree.Element, axes: str) -> Steps:
+    """As `tiff_spacing`, for the image that this element describes."""
+    return _steps(_ome_lengths(pixels), axes)
+
+
+def coarser_header(full: Header, array: BlockArray) -> Header:
+    """Describe a level of a pyramid. TIFF states no voxel size for one, so that follows from its shape."""
+    factors = Level.between(full.array.shape, array.shape).factors
+    steps = tuple(step and step * factor for step, factor in zip(full.steps, factors, strict=False))
+    return replace(full, array=array, steps=steps)
+
+
+def _steps(stated: _Lengths, axes: str) -> Steps:
     physical: _Lengths = {}
     for axis, (size, unit_name) in stated.items():
         unit = unit_named(unit_name)
@@ -28,7 +49,7 @@ def tiff_spacing(tiff: Any, series: Any, number: int) -> tuple[tuple[float | Non
     _, common_unit = physical["X"]
     steps = {axis: convert(size, unit, common_unit) for axis, (size, unit) in physical.items()}
     # Pages that the file gives no meaning are slices.
-    axes = re.sub("[QI]", "Z", series.axes.upper())
+    axes = re.sub("[QI]", "Z", axes.upper())
     return tuple(steps.get(axis) for axis in axes), common_unit
 
 
@@ -38,8 +59,8 @@ def ome_pixels(xml: str) -> list[ElementTree.Element]:
     return ElementTree.fromstring(xml).findall("{*}Image/{*}Pixels")
 
 
-def _ome_lengths(xml: str, number: int) -> _Lengths:
-    pixels = ome_pixels(xml)[number].attrib
+def _ome_lengths(element: ElementTree.Element) -> _Lengths:
+    pixels = element.attrib
     return {
         axis: (float(pixels[f"PhysicalSize{axis}"]), pixels.get(f"PhysicalSize{axis}Unit", "um"))
         for axis in "ZYX"

@@ -1,19 +1,23 @@
-"""Reading zarr 2 and 3 arrays, and the full-resolution level of OME-Zarr images."""
+"""Reading zarr 2 and 3 arrays, and OME-Zarr images with their levels."""
 
 import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.space.geometry import ceil_div
+from patchwell.core.space.levels import Level
 from patchwell.core.space.placement import ZarrTerms
 from patchwell.core.units import ANGSTROMS, convert, unit_named
 from patchwell.formats.arrays.regions import Region, cut, piece_shape, region_shape, region_start, relative_to
 from patchwell.formats.header import PIECE_BYTES, Header, Traits, UnreadableError, axis_letters, stated_names
+from patchwell.formats.tiff.slides import PHOTO_NAMES
 from patchwell.fs.failures import unless_passing
 from patchwell.fs.fingerprint import files_below
 from patchwell.fs.paths import Location, is_local
@@ -21,6 +25,7 @@ from patchwell.fs.paths import Location, is_local
 SUFFIXES = (".zarr", ".ome.zarr")
 # The folder in an image that holds its label images.
 LABELS = "labels"
+_SLIDE_XML_BYTES = 2_000_000
 
 # The content of each of an array's metadata files, by name. It is None for those that the array lacks.
 _MetadataFiles = dict[str, bytes | None]
@@ -62,7 +67,7 @@ def is_image(folder: Location) -> bool:
 
 
 def read_headers(path: Location, key: str | None) -> list[Header]:
-    """Describe a zarr array, or the first level of an OME-Zarr image."""
+    """Describe a zarr array, or an OME-Zarr image."""
     node = _node(path)
     if not node:
         raise UnreadableError("it has no zarr metadata; the copy may have left out hidden files such as .zarray")
@@ -70,19 +75,55 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     if not multiscales:
         return [_array_header(path)]
 
-    image = multiscales[0]
-    level = image["datasets"][0]
+    if _is_slide_photo(path):
+        return []
+    full = _level_header(path, node, 0)
+    numbers = range(1, len(multiscales[0]["datasets"]))
+    return [replace(full, coarser=tuple(partial(_coarser_header, path, node, number, full) for number in numbers))]
+
+
+def _is_slide_photo(path: Location) -> bool:
+    """bioformats2raw keeps a slide's label and overview as further numbered images, and names them in its XML."""
+    if not (path.name.isdecimal() and int(path.name)):
+        return False
+    xml = path.parent / "OME" / "METADATA.ome.xml"
+    # A longer one describes many positions, for each of which it would be read.
+    if not xml.is_file() or xml.stat().st_size > _SLIDE_XML_BYTES:
+        return False
+    with suppress(ElementTree.ParseError, IndexError):
+        images = ElementTree.fromstring(xml.read_bytes()).findall("{*}Image")
+        return images[int(path.name)].get("Name") in PHOTO_NAMES
+    return False
+
+
+def _coarser_header(path: Location, node: dict[str, Any], number: int, full: Header) -> Header:
+    """Describe a level. Some writers give all levels one scale, and then the shapes tell its voxel size."""
+    header = _level_header(path, node, number)
+    shape = header.array.shape
+    if len(shape) != len(full.array.shape) or min(shape) < 1:
+        raise UnreadableError(f"its level {number} is of shape {shape}, which is no level of {full.array.shape}")
+    if full.steps and header.steps != full.steps:
+        return header
+    factors = Level.between(full.array.shape, shape).factors
+    steps = tuple(step and step * factor for step, factor in zip(full.steps, factors, strict=False))
+    return replace(header, steps=steps)
+
+
+def _level_header(path: Location, node: dict[str, Any], number: int) -> Header:
+    image = _multiscales(node)[0]
+    level = image["datasets"][number]
     if not _node(path / level["path"]):
-        raise UnreadableError(f"its full-resolution array ({level['path']}/) is missing")
+        which = f"array of level {number}" if number else "full-resolution array"
+        raise UnreadableError(f"its {which} ({level['path']}/) is missing")
     header = _array_header(path / level["path"])
     # OME-Zarr 0.3 has bare names, and earlier versions always have five axes.
     axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes", "tczyx")]
     names = [axis["type"] if axis.get("type") in ("channel", "time") else axis["name"] for axis in axes]
     if len(axes) != len(header.array.shape):
-        return [replace(header, axes=None)]
+        return replace(header, axes=None)
     steps, unit = _spacing(axes, level, image)
     traits = Traits(terms=_terms(names, level, image), channel_names=_channel_names(node))
-    return [replace(header, axes=axis_letters(names), steps=steps, unit=unit, traits=traits)]
+    return replace(header, axes=axis_letters(names), steps=steps, unit=unit, traits=traits)
 
 
 def ome_attributes(folder: Location) -> Any:
