@@ -6,10 +6,12 @@ axis order. `sources` then decides what the axes mean and which items the array 
 In reading order:
 
 - `header`: what a reader hands over.
+- `image_format`: what a format is, whether built in or a plugin's.
 - `writing`: what a writer is.
-- `registry`: which format a file's name stands for, and errors that name the file.
-- `mrc`, `nifti`, `nrrd`, `npy`, `hdf5`, `picture`, `tiff`, `zarr`, `dicom`: the formats.
-- `nrrd_writing`: NRRD's writer.
+- `registry`: which format a file is of, and errors that name the file.
+- `signatures`: telling a format by its first bytes.
+- `plugins`: the formats of other packages.
+- `mrc`, `em`, `npy`, `hdf5`, `picture`, `tiff`, `zarr`, `dicom`, `medical`, `microscopy`: the formats.
 - `picture_decoding`: the part of `picture` that streaming needs too.
 - `arrays`: the building blocks that the readers share.
 """

@@ -9,10 +9,11 @@ from typing import NoReturn
 
 from patchwell.core.lazy import MissingExtraError
 from patchwell.errors import PatchwellError, SourceError, is_passing
-from patchwell.formats import hdf5, mrc, nifti, npy, nrrd, nrrd_writing, picture, signatures
+from patchwell.formats import em, hdf5, mrc, npy, picture, signatures
 from patchwell.formats.dicom import files as dicom_files
 from patchwell.formats.header import Header, UnreadableError
 from patchwell.formats.image_format import ImageFormat
+from patchwell.formats.medical import analyze, metaimage, mgh, nifti, nrrd, nrrd_writing
 from patchwell.formats.plugins import Plugins, load_plugins
 from patchwell.formats.tiff import series as tiff
 from patchwell.formats.tiff import writing as tiff_writing
@@ -23,7 +24,7 @@ from patchwell.fs.open_files import refuse_special_file
 from patchwell.fs.paths import Location
 
 DICOM = "DICOM"
-NRRD = "NRRD"
+NRRD = nrrd.FORMAT.name
 
 
 def _refuse_lone_dicom(path: Location, key: str | None) -> NoReturn:
@@ -50,10 +51,15 @@ _FORMATS = (
     _ZARR,
     ImageFormat("a picture", picture.SUFFIXES, picture.read_headers, recognises=signatures.PICTURE),
     ImageFormat("NIfTI", nifti.SUFFIXES, nifti.read_headers, recognises=signatures.is_nifti),
-    ImageFormat(NRRD, nrrd.SUFFIXES, nrrd.read_headers, recognises=signatures.NRRD),
+    nrrd.FORMAT,
+    metaimage.FORMAT,
+    analyze.FORMAT,
     ImageFormat("a NumPy array", npy.SUFFIXES, npy.read_headers, recognises=signatures.NPY),
     ImageFormat("HDF5", hdf5.SUFFIXES, hdf5.read_headers, recognises=signatures.HDF5, shared_suffixes=(".hd5",)),
     ImageFormat(DICOM, dicom_files.SUFFIXES, _refuse_lone_dicom),
+    # These have the weakest marks, so they are asked last.
+    em.FORMAT,
+    mgh.FORMAT,
 )
 _BUILT_IN = {suffix: image_format for image_format in _FORMATS for suffix in image_format.all_suffixes}
 _WRITERS = (*mrc.WRITERS, *tiff_writing.WRITERS, *nifti.WRITERS, *nrrd_writing.WRITERS)

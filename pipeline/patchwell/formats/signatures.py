@@ -25,7 +25,6 @@ class Signature:
 MRC = Signature((b"MAP ", b"MAP\0"), offset=208, may_be_compressed=True)
 TIFF = Signature((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 PICTURE = Signature((b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF87a", b"GIF89a"))
-NRRD = Signature((b"NRRD000",))
 NPY = Signature((b"\x93NUMPY",), may_be_compressed=True)
 HDF5 = Signature((b"\x89HDF\r\n\x1a\n",))
 _NIFTI_1 = Signature((b"n+1\0",), offset=344, may_be_compressed=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
 
@@ -10,20 +10,28 @@ from patchwell.core.diagnostics import Diagnostics, InputError
 from patchwell.core.messages import counted, natural_order, some
 from patchwell.errors import SourceError
 from patchwell.formats.dicom import files as dicom_files
-from patchwell.formats.nrrd import DETACHED_SUFFIX
-from patchwell.formats.registry import describe_known_formats, format_suffix, read_headers, without_suffix
+from patchwell.formats.medical.analyze import header_names
+from patchwell.formats.registry import (
+    data_files,
+    describe_known_formats,
+    format_suffix,
+    is_image_file,
+    plugin_problems,
+    read_headers,
+    without_suffix,
+)
 from patchwell.formats.zarr import image as zarr
 from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.files import entries as entries_of
 from patchwell.fs.files import glob
 from patchwell.fs.paths import Location, is_local, path_below
+from patchwell.sources.newer_formats import is_newer, unwanted_newer_files
 
 # What lies beside images without being one, and so needs no mention.
 _SIDECAR = re.compile(
     r"(?i).*\.(com|csv|db|geojson|ini|json|log|md|mdoc|mod|ndjson|pdf|rawtlt|star|tbl|tlt|toml|tsv|txt|xf|xlsx|xml|ya?ml)"
     r"|readme.*|licen[cs]e.*|.*~"
 )
-_RAW_ENDING = re.compile(r"\.raw(\.gz|\.bz2)?$")
 _TLT_ANGLE = rb"\S+"
 _MDOC_ANGLE = rb"(?m)^TiltAngle *= *(\S+)"
 # How scanners name DICOM files that have no suffix, such as IM0001 or 1.2.840.1.
@@ -126,10 +134,12 @@ def find_files(source: Location, file_filter: FileFilter, skip: SkipFolder, stor
         SourceError: There is no input, or a folder can't be listed.
     """
     base, entries = list_files(source, skip, file_filter.within)
-    if len(entries) == 1 and base / entries[0] == source:
-        # A file that the user names is taken whatever it is called.
-        return Listing([Found(base, source.name)])
     with reaching(source):
+        is_named_outright = len(entries) == 1 and base / entries[0] == source
+        entries = _with_headers(base, entries)
+        if is_named_outright:
+            # A file that the user names is taken whatever it is called.
+            return Listing(_with_data_files([Found(base, entries[0].rstrip("/"))]))
         return _choose_inputs(source, base, entries, file_filter, stored)
 
 
@@ -206,23 +216,66 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
+def _with_headers(base: Location, entries: list[str]) -> list[str]:
+    """Put Analyze's header in place of its .img, if only that was named or matched."""
+    listed = set(entries)
+
+    def header_of(entry: str) -> str:
+        names = header_names(entry)
+        if listed.isdisjoint(names):
+            return next((name for name in names if (base / name).is_file() and is_image_file(base, name)), entry)
+        return entry
+
+    return [header_of(entry) for entry in entries]
+
+
+def _with_data_files(inputs: list[Found]) -> list[Found]:
+    """Note for each detached header which files hold its voxels."""
+    return [
+        replace(file, companions=names) if (names := data_files(file.base, file.relative)) else file for file in inputs
+    ]
+
+
+def _paths_of_data(headers: list[Found]) -> set[str]:
+    prefixes = ((file, file.relative.removesuffix(file.name)) for file in headers if file.companions)
+    return {prefix + name for file, prefix in prefixes for name in file.companions if name != file.name}
+
+
 def _choose_inputs(
     source: Location, base: Location, entries: list[str], file_filter: FileFilter, stored: Collection[str]
 ) -> Listing:
+    stored = set(stored)
+    diagnostics = Diagnostics()
     inputs = []
     sidecars = []
     other_formats = []
-    detached_headers = {entry for entry in entries if entry.endswith(DETACHED_SUFFIX)}
+    unwanted = []
     for entry in entries:
-        relative = entry.rstrip("/")
-        if not file_filter.takes(relative):
-            continue
-        if _is_input(base, entry):
-            inputs.append(Found(base, relative))
-        elif _is_sidecar(relative):
-            sidecars.append(Found(base, relative))
-        elif _RAW_ENDING.sub(DETACHED_SUFFIX, relative) not in detached_headers:
-            other_formats.append(relative)
+        file = Found(base, entry.rstrip("/"))
+        if not file_filter.takes(file.relative):
+            if is_newer(entry):
+                unwanted.append(file)
+        elif _is_input(base, entry) or (entry in stored and format_suffix(entry)):
+            inputs.append(file)
+        elif _is_sidecar(entry):
+            sidecars.append(file)
+        elif entry in stored:
+            # Its plugin has gone, and its items must not go with it.
+            diagnostics.reject(InputError(entry, f"{file.path}: it is no longer of {describe_known_formats()}"))
+        else:
+            other_formats.append(entry)
+
+    inputs = _with_data_files(inputs)
+    left_out = unwanted_newer_files(
+        {file.relative: file.id for file in inputs}, stored, file_filter.include, diagnostics
+    )
+    # The voxels of a header that is left out aren't worth a note either.
+    data_of_any = _paths_of_data(inputs + _with_data_files(unwanted if other_formats else []))
+    other_formats = [entry for entry in other_formats if entry not in data_of_any]
+    sidecars = [file for file in sidecars if file.relative not in data_of_any]
+    inputs = [file for file in inputs if file.relative not in left_out]
+    data_of_inputs = _paths_of_data(inputs)
+    inputs = [file for file in inputs if file.relative not in data_of_inputs]
 
     if not inputs:
         if any(_is_input(base, entry) for entry in entries):
@@ -232,8 +285,9 @@ def _choose_inputs(
             message += f"; it has {some(other_formats)}"
         raise SourceError(message)
 
-    diagnostics = Diagnostics()
     inputs = _of_one_kind(inputs, stored, diagnostics)
+    for problem in plugin_problems():
+        diagnostics.warn(problem)
     if other_formats:
         diagnostics.warn(f"{counted(len(other_formats), 'file')} of other formats left out: {some(other_formats)}")
     unmatched_globs = [
@@ -249,9 +303,9 @@ def _is_sidecar(relative: str) -> bool:
 
 
 def _is_input(base: Location, entry: str) -> bool:
-    if entry.endswith("/") or format_suffix(entry):
+    if entry.endswith("/") or is_image_file(base, entry):
         return True
-    if _is_sidecar(entry):
+    if format_suffix(entry) or _is_sidecar(entry):
         return False
     return dicom_files.has_magic(base / entry) or _is_cut_dicom_slice(base / entry)
 
@@ -287,7 +341,7 @@ def _is_tilt_series(file: Found) -> bool:
     """A tilt series has the shape of a volume, so only its name or the file of its angles gives it away."""
     suffix = format_suffix(file.relative).removesuffix(".gz").removesuffix(".bz2")
     if suffix != ".mrc":
-        return suffix in (".st", ".ali")
+        return suffix in (".st", ".ali", ".preali")
     if file.id.endswith(("_ali", "_preali")) or (file.base / f"{file.id}.rawtlt").exists():
         return True
     # These also lie beside reconstructions, so there has to be an angle for each section.

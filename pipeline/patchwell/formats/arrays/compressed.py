@@ -1,21 +1,23 @@
-"""Files that can only be read from their start: gzip, bzip2, and the compressed members of a zip.
+"""Files that can only be read from their start: gzip, bzip2, zlib, and the compressed members of a zip.
 
-A file's `compression` is empty for a plain file, `GZIP`, `BZIP2`, or `ZIP` followed by a member's name. A stream
-that follows a plain header has `starting_at` put its offset in front.
+A file's `compression` is empty for a plain file, `GZIP`, `BZIP2`, `ZLIB`, or `ZIP` followed by a member's name.
+A stream that follows a plain header has `starting_at` put its offset in front.
 """
 
 import bz2
 import gzip
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
-from typing import cast
+from io import BufferedIOBase, BufferedReader, RawIOBase
+from typing import IO, Any, cast
 
 from patchwell.fs.paths import Location
 
 GZIP = "gzip"
 BZIP2 = "bzip2"
+ZLIB = "zlib"
 ZIP = "zip:"
 
 _ENDINGS = ("", ".gz", ".bz2")
@@ -42,7 +44,7 @@ def compression_of(path: Location) -> str:
 
 
 def starting_at(offset: int, compression: str) -> str:
-    """Return the `compression` of a gzip or bzip2 stream that starts some way into its file."""
+    """Return the `compression` of a gzip, bzip2 or zlib stream that starts some way into its file."""
     return f"{offset}+{compression}" if offset else compression
 
 
@@ -66,9 +68,39 @@ def open_stream(path: Location, compression: str) -> Iterator[BufferedIOBase]:
         elif compression == BZIP2:
             with bz2.BZ2File(file) as bzip2_stream:
                 yield bzip2_stream
+        elif compression == ZLIB:
+            with BufferedReader(_ZlibStream(file)) as zlib_stream:
+                yield zlib_stream
         else:
             with zipfile.ZipFile(file) as archive, archive.open(compression.removeprefix(ZIP)) as member:
                 yield cast(BufferedIOBase, member)
+
+
+class _ZlibStream(RawIOBase):
+    """What a zlib stream unpacks to. The standard library has a file object for gzip only."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        # As in ITK, gzip's wrapper is taken too.
+        self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        unpacked = b""
+        while not unpacked and not self._inflater.eof:
+            packed = self._inflater.unconsumed_tail or self._file.read(_SKIP_BYTES)
+            unpacked = self._inflater.decompress(packed, len(buffer))
+            if not (packed or unpacked):
+                raise EOFError("its compressed data breaks off")
+        buffer[: len(unpacked)] = unpacked
+        self._position += len(unpacked)
+        return len(unpacked)
 
 
 def looks_whole(path: Location, compression: str, decompressed_length: int) -> bool:

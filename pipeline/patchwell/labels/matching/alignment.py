@@ -7,8 +7,9 @@ from patchwell.core.diagnostics import Diagnostics
 from patchwell.core.kinds import Kind
 from patchwell.core.messages import dimensions
 from patchwell.core.space.transform import Transform
-from patchwell.formats import mrc, nifti, picture
+from patchwell.formats import mrc, picture
 from patchwell.formats.header import UnreadableError
+from patchwell.formats.medical import nifti
 from patchwell.formats.tiff import series as tiff
 from patchwell.labels.matching.frames import exact_turn, share_within, to_partner
 from patchwell.labels.matching.slice_order import in_slice_order

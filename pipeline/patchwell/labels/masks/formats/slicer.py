@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from patchwell.errors import SourceError
-from patchwell.formats import nrrd
 from patchwell.formats.header import UnreadableError
+from patchwell.formats.medical import nrrd
 from patchwell.formats.registry import format_suffix, naming
 from patchwell.fs.failures import unless_passing
 from patchwell.labels.masks.layers import Layer

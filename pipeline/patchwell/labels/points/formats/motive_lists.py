@@ -10,6 +10,7 @@ from patchwell.core.arrays import Floats
 from patchwell.core.space.points import Column, Rotations
 from patchwell.core.units import VOXEL
 from patchwell.errors import SourceError
+from patchwell.formats import em
 from patchwell.fs.failures import reaching
 from patchwell.fs.paths import Location
 from patchwell.fs.text import read_bytes
@@ -34,11 +35,8 @@ _TOM_POSE = ("z", "y", "x", "shift_z", "shift_y", "shift_x", "phi", "theta", "ps
 STOPGAP_POSE = ("orig_z", "orig_y", "orig_x", "z_shift", "y_shift", "x_shift", "phi", "the", "psi")
 STOPGAP_TOMOGRAM = "tomo_num"
 
-_EM_HEADER = 512
 # By the header's fourth byte.
 _EM_TYPES = {5: "f4", 9: "f8"}
-# The machines, by the header's first byte, that write the high byte first.
-_BIG_ENDIAN_MACHINES = (0, 3, 5)
 _COST_A_PARTICLE = 700
 _HAS_CLASSES = "its class numbers were kept as a column; label_column=class would make them the points' classes"
 
@@ -67,20 +65,20 @@ def read_dynamo(path: Location, options: PointOptions) -> PointList:
 def read_tom(path: Location, options: PointOptions) -> PointList:
     """Read a motive list: an EM array with 20 numbers for each particle."""
     with reaching(path), path.open("rb") as file:
-        header = file.read(_EM_HEADER)
-    if len(header) < _EM_HEADER:
+        header = file.read(em.HEADER_BYTES)
+    if len(header) < em.HEADER_BYTES:
         raise SourceError(f"{path}: it is cut short or not an EM file")
-    order = ">" if header[0] in _BIG_ENDIAN_MACHINES else "<"
+    order = ">" if header[0] in em.BIG_ENDIAN_MACHINES else "<"
     width, count, depth = struct.unpack_from(f"{order}3I", header, 4)
     if width != len(_TOM_FIELDS) or depth != 1 or header[3] not in _EM_TYPES:
         raise NoPointsError(f"it is no motive list, which has 20 floats a particle: it holds {depth}×{count}×{width}")
     dtype = np.dtype(order + _EM_TYPES[header[3]])
     data = read_bytes(path)
-    if len(data) < _EM_HEADER + count * width * dtype.itemsize:
+    if len(data) < em.HEADER_BYTES + count * width * dtype.itemsize:
         raise SourceError(f"{path}: it is cut short: its header promises {count:,} particles")
     options.memory.require(path, count * _COST_A_PARTICLE)
     with np.errstate(invalid="ignore"):
-        values = np.frombuffer(data, dtype, count * width, _EM_HEADER).reshape(count, width).astype(np.float64)
+        values = np.frombuffer(data, dtype, count * width, em.HEADER_BYTES).reshape(count, width).astype(np.float64)
     pose = values[:, [_TOM_FIELDS.index(name) for name in _TOM_POSE]]
     is_sound = np.isfinite(pose).all(axis=1)
     if not is_sound.all():

@@ -21,7 +21,7 @@ from patchwell.fs.paths import Location
 SUFFIXES = compressed.with_endings(".nii")
 
 # nibabel's class for each size of header.
-_HEADER_CLASSES = {348: "Nifti1Header", 540: "Nifti2Header"}
+HEADER_CLASSES = {348: "Nifti1Header", 540: "Nifti2Header"}
 _UNITS_BY_CODE = {1: "m", 2: "mm", 3: "um"}
 _SPACE_UNIT_BITS = 7
 _CODES_BY_UNIT = {None: 0} | {unit: code for code, unit in _UNITS_BY_CODE.items()}
@@ -35,7 +35,16 @@ _READ_AS_TIME = "its fourth axis was read as time, each point an item; pass axes
 def read_headers(path: Location, key: str | None) -> list[Header]:
     """Describe the one array of a NIfTI file."""
     compression = compressed.compression_of(path)
-    fields = _read_fields(path, compression)
+    fields = parse_fields(header_block(path, compression))
+    if not bytes(fields["magic"]).startswith(b"n+"):
+        raise UnreadableError("it is not a single-file NIfTI image")
+    # Four bytes after the header say whether extensions follow.
+    data_start = max(int(fields["vox_offset"]), fields.sizeof_hdr + 4)
+    return [with_nifti_fields(stored_header(fields, path, data_start, compression), fields)]
+
+
+def stored_header(fields: Any, path: Location, data_start: int, compression: str) -> Header:
+    """Describe the values in a file as they are stored, by the fields that NIfTI took over from Analyze."""
     shape = tuple(int(length) for length in reversed(fields.get_data_shape()))
     dtype = fields.get_data_dtype()
     axes = _AXES[: len(shape)][::-1]
@@ -48,44 +57,50 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
         shape = (*shape, len(dtype.names))
         dtype = np.dtype(np.uint8)
         axes += "c"
-    # Four bytes after the header say whether extensions follow.
-    data_start = max(int(fields["vox_offset"]), fields.sizeof_hdr + 4)
     stored = RawArray(path, data_start, shape, dtype, compression)
     stored.check_length()
 
-    array = stored if has_colours else _with_scaling(stored, fields)
     lengths = dict(zip(axes, shape, strict=True))
     axis_warnings = (_READ_AS_TIME,) if lengths.get("t", 1) > 1 else ()
-    unit = _UNITS_BY_CODE.get(int(fields["xyzt_units"]) & _SPACE_UNIT_BITS)
     colours = COLOUR_NAMES[shape[-1]] if has_colours else ()
-    traits = Traits(
-        to_world=_to_world(fields, unit), terms=_terms(fields, unit), usual_unit="mm", channel_names=colours
-    )
-    return [Header(array, axes, steps, unit, traits=traits, axis_warnings=axis_warnings)]
+    traits = Traits(usual_unit="mm", channel_names=colours)
+    return Header(stored, axes, steps, traits=traits, axis_warnings=axis_warnings)
 
 
-def _read_fields(path: Location, compression: str) -> Any:
-    nibabel = import_extra("nibabel", "medical")
+def with_nifti_fields(header: Header, fields: Any) -> Header:
+    """Add what NIfTI says beyond that: the scaling of values, the unit and the place in the world."""
+    array = header.array
+    if not header.traits.channel_names:
+        array = scaled(array, float(fields["scl_slope"]), float(fields["scl_inter"]))
+    unit = _UNITS_BY_CODE.get(int(fields["xyzt_units"]) & _SPACE_UNIT_BITS)
+    traits = replace(header.traits, to_world=_to_world(fields, unit), terms=_terms(fields, unit))
+    return replace(header, array=array, unit=unit, traits=traits)
+
+
+def header_block(path: Location, compression: str) -> bytes:
+    """Read the bytes of a header, without its extensions."""
     with compressed.open_stream(path, compression) as file:
-        block = file.read(max(_HEADER_CLASSES))
+        block = file.read(max(HEADER_CLASSES))
     # A header starts with its own size, in either byte order.
-    sizes = {int.from_bytes(block[:4], "little"), int.from_bytes(block[:4], "big")} & set(_HEADER_CLASSES)
+    sizes = {int.from_bytes(block[:4], "little"), int.from_bytes(block[:4], "big")} & set(HEADER_CLASSES)
     if not sizes or len(block) < max(sizes):
         raise UnreadableError("it is cut short or not a NIfTI file")
     (size,) = sizes
-    fields = getattr(nibabel, _HEADER_CLASSES[size])(block[:size], check=False)
-    if not bytes(fields["magic"]).startswith(b"n+"):
-        raise UnreadableError("it is not a single-file NIfTI image")
+    return block[:size]
+
+
+def parse_fields(block: bytes) -> Any:
+    """Return nibabel's view of a header."""
+    nibabel = import_extra("nibabel", "medical")
+    fields = getattr(nibabel, HEADER_CLASSES[len(block)])(block, check=False)
     # The standard takes any other value as 1, where nibabel's quaternion code would refuse it.
     fields["pixdim"][0] = -1 if fields["pixdim"][0] == -1 else 1
     fields["pixdim"][1:4] = abs(fields["pixdim"][1:4])
     return fields
 
 
-def _with_scaling(stored: RawArray, fields: Any) -> BlockArray:
-    """Apply the header's slope and intercept, if they are set and change anything."""
-    slope = float(fields["scl_slope"])
-    intercept = float(fields["scl_inter"])
+def scaled(stored: BlockArray, slope: float, intercept: float) -> BlockArray:
+    """Apply a header's slope and intercept, if they are set and change anything."""
     if not math.isfinite(intercept):
         intercept = 0.0
     is_set = math.isfinite(slope) and slope != 0

@@ -1,4 +1,4 @@
-"""Reading NRRD, with the header in front of the voxels or in a file of its own. Axes are reversed to z, y, x."""
+"""Reading NRRD, with the header in front of the voxels or in files of their own. Axes are reversed to z, y, x."""
 
 import re
 from collections.abc import Mapping
@@ -11,16 +11,21 @@ from patchwell.core.lazy import import_extra
 from patchwell.core.space.transform import Transform
 from patchwell.core.units import ANGSTROMS, convert, unit_named
 from patchwell.formats.arrays import compressed
-from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.header import Header, Traits, UnreadableError, world_transform
+from patchwell.formats.image_format import ImageFormat
+from patchwell.formats.medical import voxel_files
+from patchwell.formats.medical.voxel_files import DataFiles, Storage
+from patchwell.formats.signatures import Signature
 from patchwell.fs.paths import Location
 
-DETACHED_SUFFIX = ".nhdr"
-SUFFIXES = (".nrrd", DETACHED_SUFFIX)
+SUFFIXES = (".nrrd", ".nhdr")
 
-_MOST_HEADER_BYTES = 2**24
-_COMPRESSIONS = {"raw": "", "gzip": compressed.GZIP, "gz": compressed.GZIP}
-_COMPRESSIONS |= {"bzip2": compressed.BZIP2, "bz2": compressed.BZIP2}
+_SIGNATURE = Signature((b"NRRD00",))
+_ENCODINGS = {"raw": voxel_files.RAW, "hex": voxel_files.HEX}
+_ENCODINGS |= dict.fromkeys(("ascii", "text", "txt"), voxel_files.DECIMAL)
+_ENCODINGS |= dict.fromkeys(("gzip", "gz"), compressed.GZIP)
+_ENCODINGS |= dict.fromkeys(("bzip2", "bz2"), compressed.BZIP2)
+_DATA_FILE = re.compile(r"data ?file: *(.*)")
 # Each type has several names, such as ushort, unsigned short int and uint16_t.
 _TYPE = re.compile(r"(?P<unsigned>unsigned|u)?(signed)?(?P<name>char|short|longlong|int\d*|float|double)(int|_t)?")
 _C_TYPES = {"char": "int8", "short": "int16", "int": "int32", "longlong": "int64", "float": "f4", "double": "f8"}
@@ -34,20 +39,18 @@ Fields = Mapping[str, Any]
 def read_fields(path: Location) -> tuple[Fields, int]:
     """Return the fields of a header, and its length in bytes."""
     nrrd = import_extra("nrrd", "medical")
+    if not _SIGNATURE(path):
+        raise UnreadableError("it is cut short or not an NRRD file")
+    # Given bytes, pynrrd would drop every accent from the names of segments.
     lines = []
     length = 0
-    with path.open("rb") as file:
-        if file.read(4) != b"NRRD":
-            raise UnreadableError("it is cut short or not an NRRD file")
-        file.seek(0)
-        while line := file.readline(_MOST_HEADER_BYTES):
-            length += len(line)
-            if length >= _MOST_HEADER_BYTES:
-                raise UnreadableError("its header doesn't end")
-            if not line.strip():
-                break
-            # Given bytes, pynrrd would drop every accent from the names of segments.
-            lines.append(line.decode(errors="replace"))
+    for line, length in voxel_files.text_lines(path):  # noqa: B007
+        if not line.strip():
+            break
+        lines.append(line)
+        data_file = _DATA_FILE.match(line)
+        if data_file and voxel_files.is_list(data_file[1]):  # The other lines are names.
+            break
     fields = nrrd.read_header(lines)
     for name in ("type", "sizes", "encoding"):
         if name not in fields:
@@ -61,14 +64,11 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     shape = tuple(int(length) for length in reversed(fields["sizes"]))
     if min(shape, default=0) < 1:
         raise UnreadableError(f"an array of shape {shape} is not an image")
-    data_file = _data_file(fields)
-    if data_file:
-        array = _stored_array(path.parent / data_file, 0, shape, fields)
-        if not array.path.is_file():
-            raise UnreadableError(f"its voxels are in {data_file}, which is missing")
+    files = _data_files(path, fields, header_length)
+    if files:
+        array = voxel_files.detached_array(path, files, shape, _storage(fields))
     else:
-        array = _stored_array(path, header_length, shape, fields)
-    array.check_length()
+        array = voxel_files.stored_array(path, header_length, shape, _storage(fields))
 
     directions = _directions(fields, len(shape))
     axes = _axes(fields, directions)
@@ -80,44 +80,41 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
         # Going through text drops what the directions' rounding leaves in the last digits.
         steps=tuple(float(f"{abs(step):.10g}") for step in reversed(steps)),
         unit=unit,
+        warnings=voxel_files.unread_bytes(array),
         traits=Traits(to_world=_to_world(fields, directions, unit), usual_unit="mm"),
     )
     return [header]
 
 
-def _data_file(fields: Fields) -> str:
-    name = str(fields.get("data file") or fields.get("datafile") or "").removeprefix("./")
-    if name.startswith("LIST") or re.search(r"%\d*d\S* +-?\d", name):
-        raise UnreadableError("its voxels are in several files; save it as one .nrrd")
-    if re.search(r"[/\\]", name):
-        raise UnreadableError(f"its voxels are in another folder ({name}); put them beside it, and say so in it")
-    return name
+def _data_files(path: Location, fields: Fields, header_length: int) -> DataFiles | None:
+    value = fields.get("data file") or fields.get("datafile")
+    return voxel_files.named_files(path, value, header_length) if value else None
 
 
-def _stored_array(path: Location, start: int, shape: tuple[int, ...], fields: Fields) -> RawArray:
-    compression = _COMPRESSIONS.get(fields["encoding"].lower())
-    if compression is None:
+def _data_file_names(path: Location) -> tuple[str, ...]:
+    files = _data_files(path, *read_fields(path))
+    return files.names if files else ()
+
+
+def _storage(fields: Fields) -> Storage:
+    encoding = _ENCODINGS.get(fields["encoding"].lower())
+    if encoding is None:
         raise UnreadableError(f"its encoding is {fields['encoding']}; save it as raw or gzip")
-    if fields.get("line skip") or fields.get("lineskip"):
-        raise UnreadableError("it has a `line skip`; save it as one .nrrd")
-    dtype = _stored_type(fields)
-    skipped = int(fields.get("byte skip") or fields.get("byteskip") or 0)
-    if skipped == -1 and not compression:  # The voxels are the file's last bytes.
-        skipped = max(path.stat().st_size - start - RawArray(path, 0, shape, dtype).nbytes, 0)
-    if skipped < 0:
-        raise UnreadableError(f"its `byte skip` is {skipped}; save it as one .nrrd")
-    if compression:
-        return RawArray(path, skipped, shape, dtype, compressed.starting_at(start, compression))
-    return RawArray(path, start + skipped, shape, dtype)
+    return Storage(
+        _stored_type(fields, encoding),
+        encoding,
+        line_skip=int(fields.get("line skip") or fields.get("lineskip") or 0),
+        byte_skip=int(fields.get("byte skip") or fields.get("byteskip") or 0),
+    )
 
 
-def _stored_type(fields: Fields) -> np.dtype[Any]:
+def _stored_type(fields: Fields, encoding: str) -> np.dtype[Any]:
     match = _TYPE.fullmatch(fields["type"].lower().replace(" ", ""))
     if not match:
         raise UnreadableError(f"it holds {fields['type']} values, not real numbers")
     sign = "u" if match["unsigned"] else ""
     dtype = np.dtype(sign + _C_TYPES.get(match["name"], match["name"]))
-    if dtype.itemsize == 1:
+    if dtype.itemsize == 1 or encoding == voxel_files.DECIMAL:
         return dtype
     if fields.get("endian") not in ("little", "big"):
         raise UnreadableError("its header doesn't say whether it is little or big `endian`")
@@ -173,3 +170,6 @@ def _to_world(fields: Fields, directions: Floats, unit: str | None) -> Transform
     affine[:3] = np.column_stack([*in_space, fields.get("space origin", (0, 0, 0))])
     affine[:3] *= np.multiply(_SIGNS[_space(fields)], convert(1.0, unit or "mm", "mm"))[:, None]
     return world_transform(affine)
+
+
+FORMAT = ImageFormat("NRRD", SUFFIXES, read_headers, recognises=_SIGNATURE, data_files=_data_file_names)
