@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from patchwell.core.messages import dimensions, some
+from patchwell.core.space.levels import Level
 from patchwell.core.space.placement import HeaderTerms
 from patchwell.core.space.transform import Transform
 from patchwell.formats.arrays.regions import Region
@@ -78,6 +79,8 @@ class Traits:
     padding: tuple[float, float] | None = None
     # A name for each channel, or none at all.
     channel_names: tuple[str, ...] = ()
+    # How it relates to the file's full resolution, if it is a coarser level of a pyramid.
+    level: Level | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import NoReturn
 
 from patchwell.core.lazy import MissingExtraError
+from patchwell.core.space.levels import Level
 from patchwell.errors import PatchwellError, SourceError, is_passing
 from patchwell.formats import em, hdf5, mrc, npy, picture, signatures
 from patchwell.formats.dicom import files as dicom_files
@@ -212,7 +213,9 @@ def _at_level(header: Header, level: int) -> Header:
     if level > len(header.coarser):
         held = f"levels 0 to {len(header.coarser)}" if header.coarser else "only one resolution"
         raise UnreadableError(f"it has {held}, so no level {level}; choose another `level`, or use `resample`")
-    return replace(header.coarser[level - 1](), coarser=header.coarser[level:])
+    coarse = header.coarser[level - 1]()
+    traits = replace(coarse.traits, level=Level.between(header.array.shape, coarse.array.shape))
+    return replace(coarse, traits=traits, coarser=header.coarser[level:])
 
 
 def refuse_empty(path: Location) -> None:

@@ -29,7 +29,8 @@ from patchwell.sources.newer_formats import is_newer, unwanted_newer_files
 
 # What lies beside images without being one, and so needs no mention.
 _SIDECAR = re.compile(
-    r"(?i).*\.(com|csv|db|geojson|ini|json|log|md|mdoc|mod|ndjson|pdf|rawtlt|star|tbl|tlt|toml|tsv|txt|xf|xlsx|xml|ya?ml)"
+    r"(?i).*\.(com|csv|db|geojson|ini|json|log|md|mdoc|mod|ndjson|ome|pdf|rawtlt|star|tbl|tlt|toml|tsv|txt"
+    r"|xf|xlsx|xml|ya?ml)"
     r"|readme.*|licen[cs]e.*|.*~"
 )
 _TLT_ANGLE = rb"\S+"
