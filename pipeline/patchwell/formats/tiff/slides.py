@@ -10,7 +10,7 @@ import tifffile
 
 from patchwell.formats.header import UnreadableError, stated_names
 
-SLIDE_SUFFIXES = (".svs", ".ndpi", ".scn", ".bif", ".qptiff", ".ptif", ".ptiff")
+SLIDE_SUFFIXES = (".svs", ".ndpi", ".scn", ".bif")
 # What Bio-Formats calls the photos of a slide that it converts.
 PHOTO_NAMES = ("label image", "macro image", "thumbnail image")
 
