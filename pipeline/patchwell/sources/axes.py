@@ -33,6 +33,8 @@ class Reading:
     channels: tuple[int | str, ...] = ()
     # Which resolution of a pyramid is read.
     level: int = 0
+    # For masks and paired images: the extent at full resolution, and that as read, of the items at a coarser level.
+    level_extents: frozenset[tuple[tuple[int, ...], tuple[int, ...]]] = frozenset()
     # What is done with DICOM images whose lowest value is white.
     monochrome1: str | None = None
 

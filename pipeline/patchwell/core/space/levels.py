@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from patchwell.core.space.transform import Transform
+
 
 @dataclass(frozen=True, slots=True)
 class Level:
-    """A coarser level of an array. Both attributes have a number for each axis."""
+    """A coarser level of an array. There is a number for each axis of a header, or for z, y and x of an item."""
 
     full_shape: tuple[int, ...]
     # How many voxels of the full resolution one of the level's spans.
@@ -17,6 +19,17 @@ class Level:
     def between(cls, full_shape: Sequence[int], shape: Sequence[int]) -> "Level":
         """Work out the factors from the two shapes."""
         return cls(tuple(full_shape), tuple(map(_factor, full_shape, shape)))
+
+    def in_space(self, axes: str) -> "Level":
+        """Keep the numbers of z, y and x, given the letter of each axis."""
+        lengths = dict(zip(axes, self.full_shape, strict=True))
+        factors = dict(zip(axes, self.factors, strict=True))
+        return Level(tuple(lengths.get(axis, 1) for axis in "zyx"), tuple(factors.get(axis, 1.0) for axis in "zyx"))
+
+    @property
+    def to_full(self) -> Transform:
+        """The map from the level's voxels to the full resolution's, once the axes are z, y and x."""
+        return Transform.scaling(self.factors, shifts=[(factor - 1) / 2 for factor in self.factors])
 
 
 def _factor(full_length: int, length: int) -> float:

@@ -23,7 +23,7 @@ from patchwell.core.messages import counted
 from patchwell.errors import is_passing
 from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region, region_shape, region_start
-from patchwell.formats.arrays.views import Composite
+from patchwell.formats.arrays.views import Composite, leaves
 from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError, stated_names
 from patchwell.formats.tiff.pages import check_page_chain, colour_names, open_tiff, paged_array
 from patchwell.formats.tiff.spacing import coarser_header, ome_spacing
@@ -37,8 +37,9 @@ class PlaneArray(Composite):
 
     planes: tuple[BlockArray, ...]
     leading_shape: tuple[int, ...]
-    # The names of the files that hold its planes and its XML.
+    # The names of the files that hold its planes, and of the one that holds its XML.
     files: tuple[str, ...]
+    xml_file: str
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -150,8 +151,8 @@ class FileSet:
         if len({(plane.shape, plane.dtype.newbyteorder("=")) for plane in planes.values()}) > 1:
             raise UnreadableError("the files of its image differ in shape or type")
 
-        files = tuple(dict.fromkeys([*self._files[number], self._holder.name]))
-        array = PlaneArray(tuple(planes[plane] for plane in range(plane_count)), tuple(sizes.values()), files)
+        in_order = tuple(planes[plane] for plane in range(plane_count))
+        array = PlaneArray(in_order, tuple(sizes.values()), tuple(self._files[number]), self._holder.name)
         axes = "".join(sizes) + page.axes
         steps, unit = ome_spacing(pixels, axes)
         traits = Traits(channel_names=colour_names(page) or ome_channel_names(pixels))
@@ -199,6 +200,16 @@ def file_set_of(path: Location, tiff: Any) -> FileSet | None:
         return file_set if len(file_set.images_in) > 1 else None
     holder = _beside(path, pointer.get("MetadataFile", ""))
     return _held_in(holder, fingerprint(holder).digest) if holder.is_file() else None
+
+
+def files_of(header: Header) -> list[str]:
+    """Name the files of an image that lies in a set of them. For any other image there are none."""
+    return [*plane_files_of(header), *(array.xml_file for array in leaves(header.array, PlaneArray))]
+
+
+def plane_files_of(header: Header) -> list[str]:
+    """As `files_of`, without a file that has only the XML, and perhaps the planes of another image."""
+    return [name for array in leaves(header.array, PlaneArray) for name in array.files]
 
 
 def lacks_its_metadata(tiff: Any) -> bool:

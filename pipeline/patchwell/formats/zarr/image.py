@@ -106,7 +106,11 @@ def _coarser_header(path: Location, node: dict[str, Any], number: int, full: Hea
         return header
     factors = Level.between(full.array.shape, shape).factors
     steps = tuple(step and step * factor for step, factor in zip(full.steps, factors, strict=False))
-    return replace(header, steps=steps)
+    terms = header.traits.terms
+    if isinstance(terms, ZarrTerms) and header.steps == full.steps:  # It counts voxels of the stated size.
+        by_axis = dict(zip(header.axes or "", factors, strict=False))
+        terms = ZarrTerms(tuple(start / by_axis.get(axis, 1) for axis, start in zip("zyx", terms.start, strict=True)))
+    return replace(header, steps=steps, traits=replace(header.traits, terms=terms))
 
 
 def _level_header(path: Location, node: dict[str, Any], number: int) -> Header:

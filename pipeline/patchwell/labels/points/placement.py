@@ -131,14 +131,21 @@ class Picks:
         if coords.shape[1] != ndim:
             raise SourceError(f"{self.path}: its points have {coords.shape[1]} axes, but {self.item} is {ndim}D")
 
-        if self.unit == FRACTION:
+        level = self.source.traits.level if self.source else None
+        factors = np.array(level.factors[-ndim:] if level else (1.0,) * ndim)
+        if level and self.are_in_item_voxels:
+            coords = coords / factors
+        elif self.unit == FRACTION:
             coords = Transform.scaling(self.geometry.shape).apply(coords)
         elif self.unit == IMAGE_UNIT:
-            coords = coords / (self.geometry.spacing.sizes if self.geometry.spacing else 1)
+            coords = coords / (self.geometry.spacing.sizes if self.geometry.spacing else factors)
         elif self.unit in SCANNER:
             coords = self._from_scanner(coords)
         elif self.are_physical:
             coords = self._from_lengths(coords, self.picked_at or Spacing((1.0,), self.unit))
+        if level and self.unit not in (FRACTION, *SCANNER) and not (self.centred or self.from_corner):
+            # The first voxel's centre, from which they count, is the full resolution's.
+            coords = coords - (1 - 1 / factors) / 2
         if self.shifts is not None:
             coords = coords + self._from_lengths(self.shifts[:, -ndim:], Spacing((1.0,), "angstrom"))
         if self.centred:
@@ -146,7 +153,7 @@ class Picks:
         if self.from_corner:
             coords = coords - 0.5
         if self.planes is not None:
-            coords[:, 0] = self.planes
+            coords[:, 0] = (self.planes + 0.5) / factors[0] - 0.5
         return coords
 
     def _from_scanner(self, coords: Floats) -> Floats:

@@ -19,10 +19,12 @@ from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.views import leaves
 from patchwell.formats.header import Header, shared
 from patchwell.formats.registry import naming
+from patchwell.formats.tiff.file_sets import files_of
 from patchwell.fs.fingerprint import Stamp, fingerprint
 from patchwell.fs.paths import Location, is_local
 from patchwell.sources.axes import Reading, axes_of, axis_warnings, geometry_of, traits_of
 from patchwell.sources.discovery import Found
+from patchwell.sources.levels import at_level_of_items
 from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.sources.stacks.joining import join_id
@@ -52,7 +54,10 @@ class Opened:
 def _companions(file: Found, headers: list[Header]) -> tuple[str, ...]:
     """Name the other files that hold the voxels of these headers."""
     own_names = set(file.members or [file.name])
-    names = (raw.path.name for header in headers for raw in leaves(header.array, RawArray))
+    names = list(file.companions)
+    for header in headers:
+        names += [raw.path.name for raw in leaves(header.array, RawArray)]
+        names += files_of(header)
     return tuple(dict.fromkeys(name for name in names if name not in own_names))
 
 
@@ -162,6 +167,7 @@ class Collector:
         self, file: Found, name: str, header: Header, reading: Reading, stamp: Stamp, arrays_in_file: int
     ) -> list[Source]:
         """Make one item of an array, or one for each position along its axes n and t."""
+        header = at_level_of_items(header, reading)
         axes = axes_of(header, reading)
         geometry = shared(geometry_of(header, axes, reading.spacing))
         warnings = header.warnings
@@ -180,6 +186,8 @@ class Collector:
             counted_by = "t"
         array_id = join_id(name, header.name)
         traits = traits_of(header, axes, counted_by, array_id)
+        if traits.level:
+            traits = replace(traits, level=shared(traits.level.in_space(axes)))
         is_volume_as_stated = traits.to_world is not None and "zyx" in axes
         if (traits.tilted or traits.slice_depths) and (reading.spacing or not is_volume_as_stated):
             # `spacing` says that the slices lie on a regular grid, and `axes` may say that they are no slices.

@@ -1,18 +1,21 @@
 """Opening the files that were found, and joining those that hold one slice or channel each."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from patchwell.core.messages import counted, some
 from patchwell.errors import SourceError
 from patchwell.formats.header import Header
 from patchwell.formats.registry import read_headers
+from patchwell.formats.tiff.file_sets import plane_files_of
 from patchwell.fs.fingerprint import Stamp
 from patchwell.sources.axes import Reading
 from patchwell.sources.discovery import Found
+from patchwell.sources.levels import joined_at_level
 from patchwell.sources.opening.collector import Admit, Collector, Opened, read_each
 from patchwell.sources.opening.dicom_folders import DicomFolders, is_dicom
 from patchwell.sources.settling import Settling
-from patchwell.sources.stacks.joining import Joined, Joiner
+from patchwell.sources.stacks.joining import Joined, Joiner, join_id
 
 
 def open_files(
@@ -53,6 +56,10 @@ class _PlainFiles:
 
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
+        # The paths of the files whose planes belong to an image that has been opened through another file.
+        self._taken: set[str] = set()
+        # The header of each file that waits to be joined at a coarser level.
+        self._coarse: dict[str, Header] = {}
 
     def add(self, files: Sequence[Found]) -> None:
         """Add the items of these files. Those that hold one slice or channel are joined."""
@@ -62,13 +69,20 @@ class _PlainFiles:
         )
         unreadable = []
         for file, result in read_each(files, self._read_headers):
+            if file.relative in self._taken:
+                continue
             try:
                 stamp, headers = result()
             except SourceError as error:
                 self._collector.reject(file.relative, error)
                 unreadable.append(file)
                 continue
-            if axes and len(headers) == 1 and joiner.takes(file, headers[0]):
+            planes = [name for header in headers for name in plane_files_of(header)]
+            self._taken.update(join_id(file.folder, name) for name in planes)
+            # The XML of such an image has said which files it joins.
+            if axes and not planes and len(headers) == 1 and joiner.takes(file, headers[0]):
+                if headers[0].traits.level:
+                    self._coarse[file.relative] = headers[0]
                 continue
             with self._collector.rejecting(file.relative):
                 self._collector.add(file, file.id, headers, self._collector.reading, stamp)
@@ -80,7 +94,13 @@ class _PlainFiles:
         path = file.path
         self._collector.watch(file)
         stamp = self._collector.stamp(path)
+        if file.relative in self._taken:  # At a URL, files are read ahead.
+            return stamp, []
         return stamp, read_headers(path, self._collector.reading.key, self._collector.reading.level)
+
+    def _joined_headers(self, joined: Joined) -> list[Header]:
+        first = self._coarse.get(joined.files[0].relative)
+        return [joined_at_level(header, first) if first else header for header in joined.headers()]
 
     def _add_joined(self, joiner: Joiner) -> None:
         with_channels = []
@@ -94,7 +114,7 @@ class _PlainFiles:
             elif not joined.channel_files:
                 with self._collector.rejecting(first.relative):
                     self._collector.add_together(
-                        joined.files, joined.name or first.base.name, joined.headers, axes=None
+                        joined.files, joined.name or first.base.name, partial(self._joined_headers, joined), axes=None
                     )
             else:
                 name = joined.name or first.base.name
@@ -113,5 +133,5 @@ class _PlainFiles:
         errors_before = len(self._collector.diagnostics.errors)
         # An error goes by the item's id, since the file that it was stored under may be the one that is missing.
         with self._collector.rejecting(name):
-            self._collector.add_together(joined.files, name, joined.headers, axes=None)
+            self._collector.add_together(joined.files, name, partial(self._joined_headers, joined), axes=None)
         return len(self._collector.diagnostics.errors) == errors_before

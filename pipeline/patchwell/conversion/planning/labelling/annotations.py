@@ -177,6 +177,9 @@ def points_of(
     """
     options = settings.options
     geometries = {item: grid for item, grid in items.geometries.items() if grid and item not in items.unplaceable}
+    if options.level:
+        # Only an item's source tells how its level relates to the full resolution, which points count.
+        geometries = {item: grid for item, grid in geometries.items() if item in items.images}
     of_points = Diagnostics()
     points = read_points(
         PickedItems(geometries, items.images, items.unsettled, _layout_lists(settings)),

@@ -33,6 +33,7 @@ from patchwell.labels.matching.pairing import awaited_layers, awaited_partners, 
 from patchwell.sources.axes import Reading
 from patchwell.sources.discovery import FileFilter, Found, find_files
 from patchwell.sources.opening.files import open_files
+from patchwell.sources.placing import placed
 from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.store.root import is_dataset
@@ -197,7 +198,10 @@ def read_partners(
 ) -> dict[str, Source]:
     """Return each item's mask or paired image, laid on the item's own grid. An item that has none is rejected."""
     are_volumes = any(image.native.ndim == 3 for image in images.values())
-    reading = Reading(options.axes, files.key, None, are_volumes, any_channels=True)
+    level_extents = frozenset(
+        (image.traits.level.full_shape, image.native.extent) for image in images.values() if image.traits.level
+    )
+    reading = Reading(options.axes, files.key, None, are_volumes, any_channels=True, level_extents=level_extents)
     warn_of_passed_over(files.published, files.option, diagnostics)
     if not files.published.files:
         return _read_arrays(images, options, diagnostics, files, reading, budget, settling)
@@ -292,13 +296,23 @@ def laid_on(image: Source, as_stored: Source, kind: Kind, options: Options, diag
         ]
         return with_layers(image, as_stored, layers)
     try:
-        partner = aligned(image, as_stored, diagnostics, kind, options)
+        partner = aligned(image, _on_level_of(image, as_stored, kind), diagnostics, kind, options)
     except UnreadableError as error:
         raise SourceError(
             f"{image.file.path}: it is {dimensions(image.native.shape)}, "
             f"but its {kind.noun} {as_stored.file.path} {error}"
         ) from None
     return _on_grid_of(image, partner)
+
+
+def _on_level_of(image: Source, partner: Source, kind: Kind) -> Source:
+    """Show a mask that has its item's full resolution on the coarser level at which the item is read."""
+    level = image.traits.level
+    if level is None or partner.native.extent != level.full_shape or level.full_shape == image.native.extent:
+        return partner
+    if not kind.holds_class_ids:
+        raise UnreadableError("has no level of that shape; use `resample` in place of `level`")
+    return _on_grid_of(image, placed(partner, image.native.extent, level.to_full))
 
 
 def _on_grid_of(image: Source, partner: Source) -> Source:

@@ -180,7 +180,7 @@ def read_published(
                     unclaimed.append(InputError.of(f"mask {file.relative}", error))
     budget.hold(collector.held_bytes)
 
-    arrays = _array_layers(files.arrays, reader, replace(reading, key=None), budget, settling, lay_on)
+    arrays = _array_layers(files.arrays, images, reader, replace(reading, key=None), budget, settling, lay_on)
     layers = defaultdict(list, collector.layers(f"{reader.run_options} {are_instances}"))
     if options.flip_masks:
         for item, own in layers.items():
@@ -205,13 +205,19 @@ def _listed(looked_for: Iterable[str], layers: Sequence[Layer]) -> tuple[str, ..
 
 
 def _array_layers(
-    files: Sequence[Found], reader: Reader, reading: Reading, budget: Budget, settling: Settling, lay_on: LayOn
+    files: Sequence[Found],
+    items: Mapping[str, Source],
+    reader: Reader,
+    reading: Reading,
+    budget: Budget,
+    settling: Settling,
+    lay_on: LayOn,
 ) -> dict[str, list[Layer]]:
     collector = reader.collector
     layers: defaultdict[str, list[Layer]] = defaultdict(list)
     for file in files:
         with reaching(file.path):
-            images = reader.items_of_array(file)
+            images = [items[image.id] for image in reader.items_of_array(file)]
         if not images:
             collector.leave_out(file.relative)
             continue

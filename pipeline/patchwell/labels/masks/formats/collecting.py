@@ -14,12 +14,14 @@ from patchwell.formats.header import UnreadableError
 from patchwell.fs.failures import reaching
 from patchwell.fs.paths import Location
 from patchwell.labels.array_annotations import KIND_WORDS
+from patchwell.labels.masks.formats.coarsening import coarsened
 from patchwell.labels.masks.formats.drawing import Drawing, Shape, Stroke
 from patchwell.labels.masks.layers import Layer, drawn
 from patchwell.labels.matching.names import ItemNames
 from patchwell.labels.matching.pairing import words
 from patchwell.labels.tables.large_files import MemoryLimit, TextFile
 from patchwell.sources.discovery import Found
+from patchwell.sources.levels import at_full_resolution
 from patchwell.sources.source import Source
 
 # In place of a class's name, this and a number stand for that value of a plain mask.
@@ -57,6 +59,7 @@ class Collector:
         folders: Those in which the JSON files and tables lie.
 
     Attributes:
+        images: The items at their full resolution, whose pixels the annotations count.
         looked_for: The classes of which every annotated item has none, unless it has shapes of them.
         faults: The error of each item whose annotation is bad.
         held_bytes: The memory that the shapes take.
@@ -71,7 +74,8 @@ class Collector:
         numbers_objects: bool,
         folders: Collection[Location],
     ) -> None:
-        self.images = images
+        self.images = {item: at_full_resolution(image) for item, image in images.items()}
+        self._as_read = images
         self.names = ItemNames(images)
         self.diagnostics = diagnostics
         self.looked_for: dict[str, None] = {}
@@ -209,7 +213,7 @@ class Collector:
     def _sheet(self, image: Source) -> _Sheet:
         sheets = self._sheets[image.id]
         if not sheets or sheets[-1].file is not self._file:
-            sheets.append(_Sheet(image, self._file, self._fingerprint))
+            sheets.append(_Sheet(self._as_read[image.id], self._file, self._fingerprint))
         return sheets[-1]
 
     def _fail(self, where: str, cause: str, image: Source | None) -> None:
@@ -247,6 +251,8 @@ def _layers(sheet: _Sheet, reading: str) -> Iterator[Layer]:
     if not sheet.strokes:
         yield Layer(drawn(sheet.image, sheet.file, sheet.fingerprint))
     for name, strokes in sheet.strokes.items():
+        if level := sheet.image.traits.level:
+            strokes = coarsened(strokes, level, sheet.image.native.extent)
         array = Drawing(sheet.image.native.extent, strokes) if strokes else None
         source = drawn(sheet.image, sheet.file, sheet.fingerprint, array)
         # Another image under the same name may lie elsewhere, which moves what is drawn by position.
