@@ -74,7 +74,7 @@ def _series_headers(path: Location, tiff: Any) -> list[Header]:
         steps, unit = tiff_spacing(tiff, series, number)
         name = _name(number, len(images))
         traits = _traits(tiff, series, number)
-        header = Header(_array(path, series), _letters(series), steps, unit, name, warnings, traits)
+        header = Header(_array(path, series), _letters(series), steps, unit, name, warnings, traits=traits)
         if _is_imagej_signed(tiff, first):
             headers.append(replace(header, array=_SignedArray(header.array)))
         else:
