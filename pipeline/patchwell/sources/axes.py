@@ -1,8 +1,8 @@
 """What each axis of a file's array means, and the geometry of the items that it holds."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from patchwell.config.options import Options
 from patchwell.core import limits
@@ -37,6 +37,8 @@ class Reading:
     level_extents: frozenset[tuple[tuple[int, ...], tuple[int, ...]]] = frozenset()
     # What is done with DICOM images whose lowest value is white.
     monochrome1: str | None = None
+    # The ids that the dataset has for each file already. A DICOM series keeps its id, whatever comes to lie beside it.
+    stored_ids: Mapping[str, Sequence[str]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, options: Options) -> "Reading":

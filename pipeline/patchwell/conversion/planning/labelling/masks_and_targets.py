@@ -201,7 +201,15 @@ def read_partners(
     level_extents = frozenset(
         (image.traits.level.full_shape, image.native.extent) for image in images.values() if image.traits.level
     )
-    reading = Reading(options.axes, files.key, None, are_volumes, any_channels=True, level_extents=level_extents)
+    reading = Reading(
+        options.axes,
+        files.key,
+        None,
+        are_volumes,
+        any_channels=True,
+        level_extents=level_extents,
+        monochrome1="keep" if files.kind.holds_class_ids else options.monochrome1,
+    )
     warn_of_passed_over(files.published, files.option, diagnostics)
     if not files.published.files:
         return _read_arrays(images, options, diagnostics, files, reading, budget, settling)
