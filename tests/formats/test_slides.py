@@ -1,5 +1,6 @@
 """Simulated slides in each scanner's layout."""
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -121,6 +122,16 @@ def test_ycbcr_tiles_give_rgb_and_tags_are_parsed_once(tmp_path, rng, monkeypatc
     monkeypatch.setattr(pages, "open_tiff", None)
     for box in random_boxes(rng, source.native.extent, 3):
         assert source.read(box).shape == (3, *box.shape)
+
+
+@pytest.mark.parametrize("is_ycbcr", [True, False])
+def test_aperio_jpeg_2000_gives_rgb(tmp_path, is_ycbcr):
+    rgb = (200, 60, 120)
+    tile = np.full((16, 16, 3), (109, 134, 193) if is_ycbcr else rgb, np.uint8)
+    encoded = imagecodecs.jpeg2k_encode(tile, codecformat="j2k", mct=not is_ycbcr)
+    tags = {"shape": tile.shape, "dtype": "uint8", "compression": 33003, "photometric": "rgb", **TILED}
+    source = only(write(tmp_path / "a.svs", (iter([encoded]), {"description": "Aperio Image Library", **tags})))
+    np.testing.assert_allclose(whole(source)[:, 5, 5], rgb, atol=2)
 
 
 def test_a_converted_slide_leaves_out_its_photos(tmp_path, slide):

@@ -101,7 +101,7 @@ class FileSet:
         if file not in self.images_in:
             raise UnreadableError(f"the OME metadata in {self._holder.name} doesn't list it; was it renamed?")
         numbers = self._images_linked_to(file)
-        # Ids are those that the files have always had: a series is numbered if the file's own XML shows others.
+        # Stored ids depend on this: a series is numbered if the file's own XML describes others that are there.
         is_numbered = len(numbers) > 1 or (file == self._holder.name and self._has_others_than(numbers[0]))
         headers = []
         for number in numbers:
@@ -113,7 +113,7 @@ class FileSet:
 
     def _file_of(self, data: Element) -> str:
         uuid = data.find("{*}UUID")
-        if uuid is None or (uuid.text and uuid.text == self._root.get("UUID") and "FileName" not in uuid.attrib):
+        if uuid is None or (uuid.text == self._root.get("UUID") and "FileName" not in uuid.attrib):
             return self._holder.name
         return uuid.get("FileName", "").removeprefix("./")
 

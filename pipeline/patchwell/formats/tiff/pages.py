@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
+from PIL import Image
 
 from patchwell.core.messages import muted
 from patchwell.core.space.geometry import ceil_div
@@ -25,6 +26,8 @@ from patchwell.fs.ranges import RangeFile
 
 # The compression tags of plain JPEG. Its successors may be lossless.
 _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
+# The compression tag of JPEG 2000 whose tiles are YCbCr, although the page says RGB.
+_APERIO_YCBCR = 33003
 
 
 @contextmanager
@@ -92,12 +95,33 @@ def _keyframe_offsets(pages: list[Any]) -> list[int]:
 
 
 @lru_cache(maxsize=16)
-def _decoder(path: Location, keyframe_offset: int, revision: Hashable) -> Callable[[bytes, int], Any]:
+def _decoder(path: Location, keyframe_offset: int, revision: Hashable) -> Callable[[bytes, int], NDArray[Any]]:
     """Return what decodes a page's segments. It is kept, since parsing a slide's tags takes longer than a read."""
     with open_tiff(path) as tiff:
         tiff.filehandle.seek(keyframe_offset)
         keyframe: Any = tifffile.TiffPage(tiff, index=0)
-        return partial(keyframe.decode, jpegtables=keyframe.jpegtables, jpegheader=keyframe.jpegheader)
+        decode = partial(keyframe.decode, jpegtables=keyframe.jpegtables, jpegheader=keyframe.jpegheader)
+    is_aperio_ycbcr = keyframe.compression == _APERIO_YCBCR and keyframe.shaped[-1] == 3 and keyframe.dtype == np.uint8
+
+    def decoded(encoded: bytes, segment: int) -> NDArray[Any]:
+        values: NDArray[Any] = decode(encoded, segment)[0]
+        return _as_rgb(values) if is_aperio_ycbcr and _stays_ycbcr(encoded) else values
+
+    return decoded
+
+
+def _stays_ycbcr(codestream: bytes) -> bool:
+    """JPEG 2000's decoder gives RGB only if the colours are subsampled, or the stream states their transform."""
+    if not codestream.startswith(b"\xff\x4f\xff\x51"):
+        return False
+    second_component_step = codestream[46]
+    has_transform = codestream[codestream.index(b"\xff\x52", 51) + 8]
+    return second_component_step == 1 and not has_transform
+
+
+def _as_rgb(ycbcr: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    picture = Image.frombytes("YCbCr", (ycbcr.size // 3, 1), ycbcr.tobytes())
+    return np.asarray(picture.convert("RGB")).reshape(ycbcr.shape)
 
 
 def _segment_shape(keyframe: Any) -> tuple[int, ...]:
@@ -186,5 +210,5 @@ class PagedArray:
             encoded = file.read(length)
             if len(encoded) < length:
                 raise UnreadableError("it is cut short: pixel data lies past the end of the file")
-            decoded = decode(encoded, segment.number)[0]
+            decoded = decode(encoded, segment.number)
             out[segment.in_result] = decoded[np.newaxis][segment.in_segment]
