@@ -13,6 +13,7 @@ import logging
 import random
 import re
 import shutil
+import struct
 import sys
 import warnings
 from contextlib import suppress
@@ -22,8 +23,10 @@ from tempfile import TemporaryDirectory
 import atheris
 import mrcfile
 import nibabel
+import nrrd
 import numpy as np
 import pydicom
+import SimpleITK
 import tifffile
 import zarr
 from PIL import Image
@@ -55,6 +58,15 @@ FILES = (
     "png/a.png",
     "dicom/a.dcm",
     "nnunet/dataset.json",
+    "nrrd/a.nrrd",
+    "text/a.nrrd",
+    "nhdr/a.nhdr",
+    "mha/a.mha",
+    "mhd/a.mhd",
+    "em/a.em",
+    "mgh/a.mgh",
+    "analyze/a.hdr",
+    "pair/a.hdr",
 )
 # Its second byte chooses the options.
 OPTIONS = [parse_options(given) for given in ({}, {"axes": "zyx"}, {"axes": "nyx"}, {"resample": "20A"})]
@@ -82,12 +94,26 @@ def write_sound_files(top: Path) -> None:
     tifffile.imwrite(top / "ome/a.ome.tif", volume, photometric="minisblack", metadata=ome)
     tifffile.imwrite(top / "tiles/a.tif", volume, photometric="minisblack", tile=(16, 16), compression="zlib")
     Image.fromarray(volume[0]).save(top / "png/a.png")
+    write_other_volumes(top, volume.astype(np.int16))
     write_zarr_images(top, volume)
     write_dicom(top / "dicom/a.dcm", volume)
     (top / "nnunet/imagesTr").mkdir()
     shutil.copy(top / "nifti1/a.nii", top / "nnunet/imagesTr/a_0000.nii")
     description = {"channel_names": {"0": "T1", "1": "T2"}, "file_ending": ".nii", "labels": {"background": 0}}
     (top / "nnunet/dataset.json").write_text(json.dumps(description))
+
+
+def write_other_volumes(top: Path, volume: np.ndarray) -> None:
+    space = {"space": "LPS", "space directions": np.eye(3), "space origin": [1, 2, 3]}
+    for name, encoding in (("nrrd/a.nrrd", "gzip"), ("text/a.nrrd", "ascii"), ("nhdr/a.nhdr", "raw")):
+        nrrd.write(str(top / name), volume, {"encoding": encoding, **space})
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(volume), top / "mha/a.mha", useCompression=True)
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(volume), top / "mhd/a.mhd")
+    em_header = struct.pack("<4B3i", 6, 0, 0, 2, *volume.shape[::-1]).ljust(512, b"\0")
+    (top / "em/a.em").write_bytes(em_header + volume.tobytes())
+    nibabel.MGHImage(volume, np.eye(4)).to_filename(top / "mgh/a.mgh")
+    nibabel.AnalyzeImage(volume, np.eye(4)).to_filename(top / "analyze/a.hdr")
+    nibabel.Nifti1Pair(volume, np.eye(4)).to_filename(top / "pair/a.hdr")
 
 
 def write_zarr_images(top: Path, volume: np.ndarray) -> None:

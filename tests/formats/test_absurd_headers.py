@@ -11,6 +11,7 @@ import tifffile
 
 import patchwell as pw
 from support.dicom import dicom_tags, save_dicom
+from support.formats import write_em, write_mgh
 from support.inputs import write_mrc, write_ome_zarr, write_zarr
 from support.sources import allocating_less_than, only, patch_bytes
 
@@ -31,6 +32,45 @@ def huge_npy(folder):
 def huge_nifti(folder):
     nibabel.Nifti2Image(VOLUME, np.eye(4)).to_filename(folder / "a.nii")
     patch_bytes(folder / "a.nii", 24, struct.pack("<3q", 2**62, 2**62, 2**62))
+
+
+def huge_em(folder):
+    patch_bytes(write_em(folder / "a.em", VOLUME.astype("f4")), 4, struct.pack("<3i", HUGE, HUGE, HUGE))
+
+
+def huge_mgh(folder):
+    write_mgh(folder / "a.mgh", VOLUME.astype("f4"))
+    patch_bytes(folder / "a.mgh", 4, struct.pack(">4i", HUGE, HUGE, HUGE, HUGE))
+
+
+def huge_analyze(folder):
+    nibabel.AnalyzeImage(VOLUME.astype("f4"), np.eye(4)).to_filename(folder / "a.hdr")
+    patch_bytes(folder / "a.hdr", 42, struct.pack("<3h", 32767, 32767, 32767))
+
+
+def metaimage_with(folder, lines):
+    (folder / "a.mha").write_text(f"ElementType = MET_UCHAR|{lines}|0 0 0".replace("|", "\n"))
+
+
+def huge_compressed_metaimage(folder):
+    metaimage_with(folder, "NDims = 3|DimSize = 999 999 999|CompressedData = True|ElementDataFile = LOCAL")
+
+
+def huge_text_metaimage(folder):
+    metaimage_with(folder, f"NDims = 2|DimSize = {HUGE} {HUGE}|BinaryData = False|ElementDataFile = LOCAL")
+
+
+def countless_metaimage_axes(folder):
+    metaimage_with(folder, f"NDims = {HUGE}|DimSize = 2 2|ElementDataFile = LOCAL")
+
+
+def countless_data_files(folder):
+    metaimage_with(folder, f"NDims = 3|DimSize = 2 2 {HUGE}|ElementDataFile = s%d.raw 1 {HUGE} 1")
+
+
+def countless_nrrd_lines(folder):
+    lines = f"NRRD0004|type: uchar|dimension: 2|sizes: 2 2|encoding: raw|line skip: {HUGE}||abcd"
+    (folder / "a.nrrd").write_text(lines.replace("|", "\n"))
 
 
 def zarr_of_shape(folder, shape, axes):
@@ -83,6 +123,14 @@ def countless_ome_planes(folder):
         (huge_mrc, "cut short"),
         (huge_npy, "cut short"),
         (huge_nifti, "cut short"),
+        (huge_em, "cut short"),
+        (huge_mgh, "cut short"),
+        (huge_analyze, "cut short"),
+        (huge_compressed_metaimage, "cut short"),
+        (huge_text_metaimage, "cut short"),
+        (countless_metaimage_axes, "2 numbers in `DimSize`"),
+        (countless_data_files, "the limit is 100,000"),
+        (countless_nrrd_lines, "cut short"),
         (huge_zarr, "over the limit"),
         (huge_hdf5, "over the limit"),
         (countless_zarr_items, "over the limit"),

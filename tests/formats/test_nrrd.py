@@ -1,5 +1,6 @@
 """NRRD, against pynrrd's voxels and the answers that come with public files."""
 
+import gzip
 import hashlib
 import json
 import os
@@ -10,6 +11,7 @@ import pytest
 
 import patchwell as pw
 from patchwell.formats.registry import read_headers
+from support.sources import listed, only, random_boxes
 
 LPS = {"space": "left-posterior-superior", "space directions": np.diag([1.0, 2.0, 3.0]), "space origin": [4, 5, 6]}
 
@@ -65,13 +67,55 @@ def test_new_voxels_beside_an_old_header_are_converted(tmp_path, volume, caplog)
     np.testing.assert_array_equal(pw.prepare(tmp_path / "in", tmp_path / "out.zarr")[0].read()[0], volume + 1)
 
 
+def sections(names, wrap=bytes, count=4):
+    return lambda volume: {
+        name: wrap(part.tobytes()) for name, part in zip(names, np.split(volume.ravel(), count), strict=True)
+    }
+
+
+def one_file(wrap):
+    return sections(["v.dat"], wrap, count=1)
+
+
+@pytest.mark.parametrize(
+    ("lines", "files"),
+    [
+        ("raw|line skip: 2|byte skip: 3|data file: v.dat", one_file(lambda data: b"a\nb\r\nxyz" + data)),
+        ("raw|byteskip: -1|datafile: ./v.dat", one_file(lambda data: b"junk" + data)),
+        ("gz|line skip: 1|byte skip: 3|data file: v.dat", one_file(lambda data: b"a\n" + gzip.compress(b"xyz" + data))),
+        ("gzip|byte skip: -1|data file: v.dat", one_file(lambda data: gzip.compress(b"xyz" + data))),
+        ("hex|data file: v.dat", one_file(lambda data: data.hex("\n", 35).encode())),
+        ("ascii|data file: v.txt", lambda volume: {"v.txt": " ".join(map(str, volume.flat)).encode()}),
+        ("raw|data file: s%02d.raw 7 1 -2", sections(["s07.raw", "s05.raw", "s03.raw", "s01.raw"])),
+        ("raw|byte skip: -1|data file: LIST|d.tif|c.tif|b.tif|e.tif", sections([f"{name}.tif" for name in "dcbe"])),
+        ("gzip|data file: LIST 3|top.gz|bottom.gz", sections(["top.gz", "bottom.gz"], gzip.compress, count=2)),
+        ("raw|data file: r%d 0 19 1 1", sections([f"r{row}" for row in range(20)], count=20)),
+    ],
+)
+def test_each_way_to_store_the_voxels(tmp_path, volume, rng, lines, files):
+    header = f"NRRD0004|type: short|dimension: 3|sizes: 6 5 4|endian: little|encoding: {lines}|"
+    folder = tmp_path / "in"
+    folder.mkdir()
+    (folder / "a.nhdr").write_text(header.replace("|", "\n"))
+    for name, data in files(volume).items():
+        (folder / name).write_bytes(data)
+    assert not listed(folder).diagnostics.warnings
+    np.testing.assert_array_equal(prepared(folder, tmp_path).read()[0], volume)
+    source = only(folder)
+    for box in random_boxes(rng, volume.shape, 5):
+        np.testing.assert_array_equal(source.read(box)[0], volume[box.slices()])
+    assert not source.has_changed()
+    os.utime(folder / name, (1e9, 1e9))
+    assert source.has_changed()
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
         ("a.raw", "b.raw", "b.raw, which is missing"),
         ("a.raw", "../a.raw", "another folder"),
-        ("a.raw", "a%03d.raw 1 4 1", "several files"),
-        ("encoding: raw", "encoding: hex", "encoding is hex"),
+        ("a.raw", "a%03d.raw 1 8 1", "8 data files"),
+        ("encoding: raw", "encoding: zrl", "encoding is zrl"),
         ("sizes: 6 5 4", "sizes: 6 5 5", "cut short"),
         ("endian: little\n", "", "endian"),
     ],

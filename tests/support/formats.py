@@ -2,6 +2,8 @@
 
 import bz2
 import gzip
+import struct
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -67,6 +69,34 @@ def nrrd_file(encoding, dtype):
         nrrd.write(str(path), array.astype(dtype), {"encoding": encoding}, index_order="C", compression_level=1)
 
     return Format(write, np.dtype(dtype).name)
+
+
+def write_em(path, array, pixel_size=0):
+    """The machine is a PC or, for big-endian values, an SGI."""
+    order = ">" if array.dtype.byteorder == ">" else "<"
+    code = {"int8": 1, "int16": 2, "int32": 4, "float32": 5, "float64": 9}[array.dtype.name]
+    start = struct.pack(f"{order}4B3i", 3 if order == ">" else 6, 0, 0, code, *array.shape[::-1])
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(
+        (start.ljust(120, b"\0") + struct.pack(f"{order}i", pixel_size)).ljust(512, b"\0") + array.tobytes()
+    )
+    return path
+
+
+def metaimage(is_compressed):
+    def write(path, array):
+        data = zlib.compress(array.tobytes(), 1) if is_compressed else array.tobytes()
+        lines = ["ObjectType = Image", "NDims = 3", "DimSize = {2} {1} {0}".format(*array.shape)]
+        if is_compressed:
+            lines += ["CompressedData = True", f"CompressedDataSize = {len(data)}"]
+        lines += ["ElementType = MET_SHORT", "ElementDataFile = LOCAL", ""]
+        path.write_bytes("\n".join(lines).encode() + data)
+
+    return Format(write, "int16")
+
+
+def write_mgh(path, array):
+    nibabel.MGHImage(array.T, np.eye(4)).to_filename(path)
 
 
 def scaled_nifti(path, array):
@@ -146,6 +176,12 @@ FORMATS = {
     "scaled.nii": Format(scaled_nifti, "float64"),
     "raw.nrrd": nrrd_file("raw", ">f4"),
     "gzip.nrrd": nrrd_file("gzip", "<u2"),
+    "raw.mha": metaimage(is_compressed=False),
+    "zlib.mha": metaimage(is_compressed=True),
+    "plain.mgh": Format(write_mgh),
+    "gzip.mgz": Format(write_mgh, "int16"),
+    "pc.em": Format(write_em),
+    "sgi.em": Format(lambda path, array: write_em(path, array.astype(">i2")), "int16"),
     "dicom-series": Format(write_series, "int16"),
     "dicom-implicit": Format(
         lambda path, array: write_series(path, array, "{}.dcm", syntax=uid.ImplicitVRLittleEndian), "uint16"
