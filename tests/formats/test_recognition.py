@@ -14,8 +14,10 @@ VOLUME = np.arange(210, dtype=np.float32).reshape(5, 6, 7)
 
 @pytest.mark.parametrize(
     "name",
-    "plain.mrc gzip.rec.gz plain.tif big-endian.tif fortran.npy plain.h5 gzip.nii.gz second.nii raw.nrrd zlib.mha "  # noqa: SIM905
-    "gzip.mgz pc.em".split(),
+    [
+        *("plain.mrc", "gzip.rec.gz", "plain.tif", "big-endian.tif", "fortran.npy", "plain.h5", "gzip.nii.gz"),
+        *("second.nii", "raw.nrrd", "zlib.mha", "gzip.mgz", "pc.em"),
+    ],
 )
 def test_a_file_that_is_named_outright_is_read_by_its_content(tmp_path, name):
     write, dtype, axes = FORMATS[name]
@@ -52,8 +54,8 @@ def test_a_rerun_takes_a_new_format_only_when_asked(tmp_path, caplog):
     first = pw.prepare(raw, tmp_path / "out")
     write_em(raw / "template.em", VOLUME)
     assert pw.prepare(raw, tmp_path / "out").version == first.version
-    assert "were not added: template.em; include=*.em,*.mrc adds them" in caplog.text
-    assert pw.prepare(raw, tmp_path / "out", include="*.em,*.mrc").ids == ["a", "template"]
+    assert "were not added: template.em; include=['*', '*.em'] adds them" in caplog.text
+    assert pw.prepare(raw, tmp_path / "out", include=["*", "*.em"]).ids == ["a", "template"]
     assert pw.prepare(raw, tmp_path / "new").ids == ["a", "template"]
 
 

@@ -134,7 +134,9 @@ def test_what_nibabel_writes(tmp_path, volume, kind, name):
     source = only(tmp_path / name)
     assert (source.id, source.geometry.spacing.sizes) == ("a", pytest.approx((2, 0.75, 0.5)))
     np.testing.assert_array_equal(whole(source)[0], volume)
-    np.testing.assert_allclose(source.to_world.nifti, nibabel.load(tmp_path / name).affine, atol=1e-5)
+    # Analyze can't hold a turn.
+    affine = nibabel.load(tmp_path / name).affine if kind is nibabel.AnalyzeImage else AFFINE
+    np.testing.assert_allclose(source.to_world.nifti, affine, atol=1e-5)
 
 
 def test_analyze_as_spm_extends_it(tmp_path, volume):

@@ -10,7 +10,7 @@ from typing import NoReturn
 from patchwell.core.lazy import MissingExtraError
 from patchwell.core.space.levels import Level
 from patchwell.errors import PatchwellError, SourceError, is_passing
-from patchwell.formats import em, hdf5, mrc, npy, picture, signatures
+from patchwell.formats import em, hdf5, microscopy, mrc, npy, picture, signatures
 from patchwell.formats.dicom import files as dicom_files
 from patchwell.formats.header import Header, UnreadableError
 from patchwell.formats.image_format import ImageFormat
@@ -47,7 +47,7 @@ _FORMATS = (
         tiff.SUFFIXES,
         tiff.read_headers,
         recognises=signatures.TIFF,
-        shared_suffixes=(".lsm", ".stk", ".qptiff", ".tf2", ".ptif", ".ptiff"),
+        shared_suffixes=(".lsm", ".stk", ".tf2"),
     ),
     _ZARR,
     ImageFormat("a picture", picture.SUFFIXES, picture.read_headers, recognises=signatures.PICTURE),
@@ -55,6 +55,7 @@ _FORMATS = (
     nrrd.FORMAT,
     metaimage.FORMAT,
     analyze.FORMAT,
+    *microscopy.READERS,
     ImageFormat("a NumPy array", npy.SUFFIXES, npy.read_headers, recognises=signatures.NPY),
     ImageFormat("HDF5", hdf5.SUFFIXES, hdf5.read_headers, recognises=signatures.HDF5, shared_suffixes=(".hd5",)),
     ImageFormat(DICOM, dicom_files.SUFFIXES, _refuse_lone_dicom),

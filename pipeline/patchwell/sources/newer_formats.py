@@ -44,7 +44,7 @@ def unwanted_newer_files(
     if not older_ids or not newer:
         return set()
     if stored and not any(map(is_newer, stored)):
-        globs = ",".join(sorted({f"*{format_suffix(file)}" for file in ids}))
+        globs = [*(include or ["*"]), *sorted({f"*{format_suffix(file)}" for file in newer})]
         diagnostics.warn(
             f"the dataset has no item of their format, so these were not added: {some(newer)}; "
             f"include={globs} adds them"

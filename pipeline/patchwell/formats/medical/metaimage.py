@@ -95,6 +95,8 @@ def _data_files(path: Location, fields: _Fields, header_end: int) -> DataFiles |
 
 
 def _data_file_names(path: Location) -> tuple[str, ...]:
+    if not path.name.lower().endswith(".mhd"):  # This spares a search from opening every attached header.
+        return ()
     files = _data_files(path, *_read_fields(path))
     return files.names if files else ()
 

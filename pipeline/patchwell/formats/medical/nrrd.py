@@ -92,6 +92,8 @@ def _data_files(path: Location, fields: Fields, header_length: int) -> DataFiles
 
 
 def _data_file_names(path: Location) -> tuple[str, ...]:
+    if not path.name.lower().endswith(".nhdr"):  # This spares a search from opening every attached header.
+        return ()
     files = _data_files(path, *read_fields(path))
     return files.names if files else ()
 
