@@ -47,7 +47,7 @@ _FORMATS = (
         tiff.SUFFIXES,
         tiff.read_headers,
         recognises=signatures.TIFF,
-        shared_suffixes=(".lsm", ".stk", ".tf2"),
+        shared_suffixes=(".lsm", ".stk", ".qptiff", ".tf2", ".ptif", ".ptiff"),
     ),
     _ZARR,
     ImageFormat("a picture", picture.SUFFIXES, picture.read_headers, recognises=signatures.PICTURE),

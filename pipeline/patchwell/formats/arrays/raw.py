@@ -66,10 +66,10 @@ class RawArray:
                 raise UnreadableError(f"it is cut short: the header describes {needed:,} bytes, it unpacks to {held:,}")
 
     def decompressed_length(self) -> int:
-        """Measure the stream by a pass over it. The count stops just past the array."""
+        """Measure the stream by a pass over it. It is followed past the array, to its checksum if that is near."""
         with compressed.open_stream(self.path, self.compression) as stream:
             try:
-                return compressed.skip(stream, self.end + 1)
+                return compressed.skip(stream, self.end + _MOST_TRAILING_BYTES)
             except EOFError:
                 raise UnreadableError("it is cut short: its compressed data breaks off") from None
 
