@@ -3,6 +3,7 @@
 import hashlib
 import json
 import pickle
+import struct
 import sys
 
 import numpy as np
@@ -10,17 +11,13 @@ import pytest
 from pylibCZIrw import czi
 
 import patchwell as pw
+from support.microscopy import VENDOR_FILES, beside_real
 from support.sources import only, random_boxes, refusal, sources, whole
-
-VENDOR_FILES = ["czi/tiles.czi", "nd2/cluster.nd2", "lif/PR2729_frameOrderCombinedScanTypes.lif"]
 
 
 @pytest.fixture
 def formats(real):
-    folder = real.parent / "formats"
-    if not folder.is_dir():
-        pytest.skip("there is no folder `formats` beside PATCHWELL_REAL_DATA")
-    return folder
+    return beside_real(real)
 
 
 @pytest.mark.parametrize("name", [*VENDOR_FILES, "svs/small.svs", "ome-tiff/master", "ome-tiff/companion"])
@@ -84,3 +81,42 @@ def test_czi_planes_that_were_never_taken_are_refused(tmp_path):
         for t, z in [(0, 0), (0, 1), (1, 0)]:
             file.write(np.ones((8, 8, 1), np.uint8), plane={"T": t, "Z": z})
     assert "3 of 4 planes" in refusal(tmp_path)
+
+
+def write_lif(path, *pictures):
+    """A project of colour images that share a name, with blue first and padded rows."""
+    elements = ""
+    blocks = b""
+    for number, picture in enumerate(pictures):
+        height, width, _ = picture.shape
+        content = np.pad(picture[..., ::-1], ((0, 0), (0, 2), (0, 0))).tobytes()
+        channels = "".join(
+            f'<ChannelDescription DataType="0" ChannelTag="{3 - place}" Resolution="8" NameOfMeasuredQuantity="" '
+            f'Min="0" Max="255" Unit="" LUTName="" IsLUTInverted="0" BytesInc="{place}" BitInc="0"/>'
+            for place in range(3)
+        )
+        dimensions = "".join(
+            f'<DimensionDescription DimID="{axis}" NumberOfElements="{length}" Origin="0" Length="{length - 1}e-6" '
+            f'Unit="m" BytesInc="{stride}" BitInc="0"/>'
+            for axis, length, stride in [(1, width, 3), (2, height, 3 * (width + 2))]
+        )
+        name = f"MemBlock_{number}"
+        elements += (
+            f'<Element Name="Snap"><Data><Image><ImageDescription><Channels>{channels}</Channels><Dimensions>'
+            f"{dimensions}</Dimensions></ImageDescription></Image></Data>"
+            f'<Memory Size="{len(content)}" MemoryBlockID="{name}"/></Element>'
+        )
+        blocks += struct.pack("<IIBQBI", 0x70, 14 + 2 * len(name), 0x2A, len(content), 0x2A, len(name))
+        blocks += name.encode("utf-16-le") + content
+    xml = f'<LMSDataContainerHeader Version="2"><Element Name="a"><Children>{elements}</Children></Element>'
+    xml += "</LMSDataContainerHeader>"
+    path.write_bytes(struct.pack("<IIBI", 0x70, 5 + 2 * len(xml), 0x2A, len(xml)) + xml.encode("utf-16-le") + blocks)
+
+
+def test_lif_colours_are_rgb_and_namesakes_are_both_read(tmp_path, rng):
+    pictures = rng.integers(0, 256, (2, 8, 10, 3), np.uint8)
+    write_lif(tmp_path / "a.lif", *pictures)
+    found = list(sources(tmp_path).values())
+    assert found[0].id == "a/Snap"
+    assert found[0].native.spacing.sizes == pytest.approx((1, 1))
+    np.testing.assert_array_equal([whole(source) for source in found], np.moveaxis(pictures, -1, 1))

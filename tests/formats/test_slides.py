@@ -51,9 +51,7 @@ def leica(path, slide):
 
     glass = 'sizeX="900000" sizeY="500000"'
     images = image(glass, 0) + image('sizeX="48000" sizeY="32000"', 1, 2)
-    xml = (
-        f'<scn><collection {glass}>{images}</collection></scn>'
-    )
+    xml = f"<scn><collection {glass}>{images}</collection></scn>"
     return write(path, (slide[:32, :48], {"description": xml, **TILED}), (slide, TILED), (slide[::2, ::2], TILED))
 
 
