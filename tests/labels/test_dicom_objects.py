@@ -113,7 +113,7 @@ def test_contours_with_a_hole_on_uneven_slices(tmp_path, caplog):
         ({"depths": [0, 3]}, "frame 2: it lies between two slices of p1"),
         ({"segments": [1, 3]}, "frame 2: it shows segment 3"),
         ({"axes": (1, 0, 0, 0, 0, 1)}, "frame 1: it isn't parallel"),
-        ({"series": "1.7"}, "it has no mask"),
+        ({"series": "1.7"}, "it has no mask .* drawn on another series"),
     ],
 )
 def test_frames_that_dont_fit_are_named(tmp_path, changes, cause):

@@ -38,10 +38,12 @@ class Channel:
     header: Header | None
     # What the stem calls the channel, such as 0 or red, once it has been split.
     name: str = ""
+    # What messages call it, where its first file's name doesn't tell it from the other channels.
+    title: str = ""
 
     @property
     def file_name(self) -> str:
-        return self.files[0].name
+        return self.title or self.files[0].name
 
     @property
     def label(self) -> str:

@@ -11,7 +11,8 @@ from patchwell.core.arrays import Floats
 from patchwell.core.lazy import lazy_property
 from patchwell.core.space.transform import Transform, in_slices
 from patchwell.formats.arrays.views import leaves
-from patchwell.formats.dicom.files import DicomSlice, Frame, quietly, read_slices, read_tags
+from patchwell.formats.dicom.files import Frame, quietly, read_tags
+from patchwell.formats.dicom.slices import DicomSlice, read_slices
 from patchwell.formats.header import UnreadableError
 from patchwell.formats.registry import DICOM, naming
 from patchwell.labels.masks.formats.collecting import Collector
@@ -51,6 +52,9 @@ class Referents:
 
         One that names no series goes by its frame of reference, and then by its file's name. So does any object
         beside images that have been converted to another format.
+
+        Raises:
+            UnreadableError: It is the only file, and of another series.
         """
         series = {entry.get("SeriesInstanceUID") for path in _SERIES_PATHS for entry in nested(tags, *path)} - {
             None,
@@ -65,6 +69,11 @@ class Referents:
             found = [image for uid in frames for image in self._by_uid.get(uid, ())]
             if len(found) == 1:
                 return found
+        if series and is_only_file and all(map(_first_frame, self._collector.images.values())):
+            raise UnreadableError(
+                "it has no mask for any item, since by its SeriesInstanceUID it was drawn on another series; "
+                "give SOURCE the series that it refers to"
+            )
         image = self._collector.image_of(file, is_only_file=is_only_file)
         if image is None:
             return []

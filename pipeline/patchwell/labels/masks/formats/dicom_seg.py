@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from patchwell.core.arrays import Booleans
 from patchwell.core.space.transform import Transform
 from patchwell.formats.arrays.raw import RawArray
-from patchwell.formats.dicom.files import DicomSlice, Frame, slices_of
+from patchwell.formats.dicom.files import Frame
+from patchwell.formats.dicom.slices import DicomSlice, slices_of
 from patchwell.formats.header import UnreadableError
 from patchwell.labels.masks.formats.collecting import Collector
 from patchwell.labels.masks.formats.dicom_pairing import PatientGrid, nested, own_slice, pixels_to_patient
