@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
@@ -10,15 +10,15 @@ from typing import Any
 
 from patchwell.config.options import Options
 from patchwell.core.diagnostics import Diagnostics
-from patchwell.core.messages import natural_order, some
+from patchwell.core.messages import some
 from patchwell.errors import OptionError, SourceError
-from patchwell.formats.header import stated_names
 from patchwell.formats.registry import without_suffix
 from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.files import entries
 from patchwell.fs.paths import Location
 from patchwell.fs.text import read_text
 from patchwell.sources.discovery import FileFilter, Found
+from patchwell.sources.downloads import nnunet
 from patchwell.sources.downloads.cases import Download
 from patchwell.sources.downloads.medical import brats, total_segmentator
 from patchwell.sources.downloads.portal import portal
@@ -55,6 +55,8 @@ class KnownLayout:
     channel_names: tuple[str, ...] = ()
     # The files to take, where they lie among others.
     download: Download | None = None
+    # Whether sidecars give the spacing of TIFFs, and channels called CT are calibrated.
+    is_nnunet: bool = False
 
 
 def known_layout(source: Location, options: Options, stored_name: str | None = None) -> KnownLayout | None:
@@ -68,7 +70,11 @@ def known_layout(source: Location, options: Options, stored_name: str | None = N
     with reaching(source):
         layout = None
         if source.is_dir():
-            layout = _recognise(source, options.subset) or _download(source, options, stored_name)
+            layout = (
+                _nnunet_list(source, options, stored_name)
+                or _recognise(source, options.subset)
+                or _download(source, options, stored_name)
+            )
     if layout is None and options.subset:
         raise OptionError(f"{source}: it is no known layout with a {options.subset} set; choose files with `include`")
     return layout
@@ -198,37 +204,33 @@ def _cassava(root: Location, subset: str) -> KnownLayout | None:
 
 
 def _nnunet(root: Location, subset: str) -> KnownLayout | None:
-    """nnU-Net keeps a file for each channel, and the Medical Segmentation Decathlon a fourth axis."""
     ending = "Tr" if subset == "train" else "Ts"
     images = root / f"images{ending}"
     masks = root / f"labels{ending}"
-    description_file = root / "dataset.json"
+    description_file = root / nnunet.DESCRIPTION_FILE
     if not (images.is_dir() and description_file.is_file()):
         return None
-    try:
-        description = dict(json.loads(read_text(description_file)))
-    except RecursionError:
-        raise SourceError(f"{description_file}: it is nested too deeply") from None
-    except (TypeError, ValueError) as error:
-        raise SourceError(f"{description_file}: it is not valid JSON ({error})") from None
-    options = {}
-    channel_names = description.get("channel_names") or description.get("modality") or ()
-    if not isinstance(channel_names, Sized):
-        raise SourceError(f"{description_file}: its `channel_names` must list the channels")
-    if len(channel_names) > 1:
-        is_2d = str(description.get("file_ending")).lower() in (".png", ".bmp")
-        options["axes"] = "cyx" if is_2d else "czyx"
+    description = nnunet.Description.read(description_file)
+    options = description.options_for(images)
     if masks.is_dir():
         options["masks"] = str(masks)
         options["classes"] = str(description_file)
-    return KnownLayout("nnU-Net", images, options, channel_names=_in_order(channel_names))
+    return KnownLayout(nnunet.NAME, images, options, channel_names=description.channel_names, is_nnunet=True)
 
 
-def _in_order(names: Any) -> tuple[str, ...]:
-    """List the names that dataset.json gives under the channels' numbers."""
-    if not isinstance(names, dict):
-        return ()
-    return stated_names([names[number] for number in sorted(names, key=natural_order)])
+def _nnunet_list(source: Location, options: Options, stored_name: str | None) -> KnownLayout | None:
+    """Recognise a dataset.json that lists its cases' files. A dataset that was made in another way stays so."""
+    description_file = source / nnunet.DESCRIPTION_FILE
+    if options.subset == "test" or stored_name not in (None, nnunet.LISTED_NAME):
+        return None
+    if not nnunet.may_list_cases(description_file):
+        return None
+    description = nnunet.Description.read(description_file)
+    download = description.listed()
+    if download is None:
+        return None
+    names = description.channel_names
+    return KnownLayout(download.name, source, download.options, channel_names=names, download=download, is_nnunet=True)
 
 
 def choose_reconstruction(runs: Location, files: Sequence[Found], diagnostics: Diagnostics) -> list[Found]:

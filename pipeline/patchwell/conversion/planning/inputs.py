@@ -1,6 +1,7 @@
 """Opening SOURCE, and the masks and paired images that go with it, from headers alone."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,7 @@ from patchwell.conversion.planning.stored_sources import StoredSource, stored_fi
 from patchwell.core.diagnostics import Diagnostics, InputError
 from patchwell.core.kinds import Kind
 from patchwell.core.messages import some
+from patchwell.errors import SourceError
 from patchwell.formats.registry import takes_key
 from patchwell.formats.zarr import image as zarr
 from patchwell.fs.failures import reaching
@@ -30,9 +32,12 @@ from patchwell.labels.item_labels import read_spacings
 from patchwell.labels.masks.unannotated import with_reading, within_regions
 from patchwell.sources.axes import Reading
 from patchwell.sources.channel_choice import choose_channels, name_channels
-from patchwell.sources.discovery import FileFilter, Found, find_files, matches
+from patchwell.sources.discovery import FileFilter, Found, Listing, find_files, matches
+from patchwell.sources.downloads import nnunet
+from patchwell.sources.downloads.cases import Download
 from patchwell.sources.layouts import choose_reconstruction, run_name
 from patchwell.sources.opening.files import open_files
+from patchwell.sources.opening.listed import open_channel_lists
 from patchwell.sources.pictures import unify_channels, warn_of_turned_photos
 from patchwell.sources.source import Source
 
@@ -82,7 +87,11 @@ def open_inputs(source: Location, settings: Settings, budget: Budget, stored: St
     download = layout.download if layout else None
     has_download_masks = download is not None and "masks" in settings.filled
     file_filter = FileFilter(options.include, options.exclude, within, download.case_of if download else None)
-    listing = find_files(source, file_filter, skip=is_passed_over, stored=stored.files() if stored else ())
+    listed = _listed_files(source, download, options) if download and download.is_listed else []
+    if listed:
+        listing = Listing([file for files in listed for file in files])
+    else:
+        listing = find_files(source, file_filter, skip=is_passed_over, stored=stored.files() if stored else ())
     diagnostics.include(listing.diagnostics)
     to_pair = options.model_copy(update={"masks": None}) if has_download_masks else options
     files, partners = set_apart(source, listing.files, to_pair, _stored_palette(settings, stored))
@@ -93,7 +102,11 @@ def open_inputs(source: Location, settings: Settings, budget: Budget, stored: St
     tried.update(error.name for error in listing.diagnostics.errors)
     budget.admit(files=len(files) + sum(len(partner.files) for partner in partners))
 
-    opened = open_files(files, Reading.of(options), budget.admit, settings.settling)
+    reading = replace(Reading.of(options), stored_ids=_ids_by_file(stored))
+    if any(len(of_case) > 1 for of_case in listed):
+        opened = open_channel_lists(listed, reading, budget.admit, settings.settling)
+    else:
+        opened = open_files(files, reading, budget.admit, settings.settling)
     diagnostics.include(opened.diagnostics)
     images = opened.sources
     _stamp_without_labels(images, stored)
@@ -110,6 +123,10 @@ def open_inputs(source: Location, settings: Settings, budget: Budget, stored: St
         name_channels(images, layout.channel_names)
     if options.channels:
         choose_channels(images, options.channels, diagnostics)
+    if layout and layout.is_nnunet:
+        nnunet.calibrate_ct(images)
+        if not options.spacing:
+            nnunet.apply_sidecars(images, settings.settling, diagnostics)
     if unmatched_globs:
         diagnostics.warn(f"no file matches {some(unmatched_globs)}")
     _warn_of_files(files, diagnostics, has_annotations=bool(partners) or options.labels is not None)
@@ -135,6 +152,27 @@ def open_inputs(source: Location, settings: Settings, budget: Budget, stored: St
     return Inputs(
         file_filter=file_filter, sources=sources, diagnostics=diagnostics, tried=tried, passed_over=passed_over
     )
+
+
+def _listed_files(source: Location, download: Download, options: Options) -> list[list[Found]]:
+    """Return the files of each listed case that is wanted. Globs match a case's name, or any of its paths."""
+    listed = []
+    for case in download.cases:
+        names = (case.id, *case.images)
+        is_included = not options.include or any(matches(name, options.include) for name in names)
+        if is_included and not any(matches(name, options.exclude) for name in names):
+            listed.append([Found(source, file) for file in case.images])
+    if not listed:
+        raise SourceError(f"{source}: `include` and `exclude` leave none of its cases")
+    return listed
+
+
+def _ids_by_file(stored: StoredSource | None) -> dict[str, list[str]]:
+    ids = defaultdict(list)
+    if stored:
+        for row, item in stored.items():
+            ids[stored.version.files[row]].append(item)
+    return dict(ids)
 
 
 def _stamp_without_labels(images: dict[str, Source], stored: StoredSource | None) -> None:

@@ -36,6 +36,7 @@ class Download:
         options: The options that it fills in.
         is_rearranged: It isn't meant as it was published, as when `include` takes its images without the rest.
         notes: What to tell the user of the files that were left out.
+        is_listed: Its files aren't searched for, since they may lie anywhere. A case's are its channels, in order.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Download:
     options: Mapping[str, Any]
     is_rearranged: bool
     notes: Sequence[str] = ()
+    is_listed: bool = False
 
     @lazy_property
     def case_of(self) -> dict[str, Case]:
