@@ -117,6 +117,6 @@ def test_lif_colours_are_rgb_and_namesakes_are_both_read(tmp_path, rng):
     pictures = rng.integers(0, 256, (2, 8, 10, 3), np.uint8)
     write_lif(tmp_path / "a.lif", *pictures)
     found = list(sources(tmp_path).values())
-    assert found[0].id == "a/Snap"
+    assert [source.id for source in found] == ["a/Snap", "a/Snap (2)"]
     assert found[0].native.spacing.sizes == pytest.approx((1, 1))
     np.testing.assert_array_equal([whole(source) for source in found], np.moveaxis(pictures, -1, 1))

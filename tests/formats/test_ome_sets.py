@@ -68,6 +68,12 @@ def test_positions_keep_the_ids_that_they_had(tmp_path, values):
     assert only(folder).id == "p1_c0"
 
 
+def test_positions_of_one_plane(tmp_path, values):
+    planes = values[:, :1, :1]
+    found = sources(write_set(tmp_path / "in", planes, "companion")).values()
+    np.testing.assert_array_equal([whole(source) for source in found], planes[:, 0])
+
+
 def test_any_file_stands_for_its_image(tmp_path, values):
     folder = write_set(tmp_path / "in", values, "master")
     np.testing.assert_array_equal(whole(only(folder / "p1_c1.ome.tif")), values[1])

@@ -1,8 +1,10 @@
 """Leica LIF. liffile reads the project's tree of images, and each one's values lie uncompressed in one block."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
+from xml.etree.ElementTree import Element
 
 from patchwell.core.lazy import import_extra
 from patchwell.core.messages import some
@@ -22,30 +24,29 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     """Describe each image of a project."""
     liffile = import_extra("liffile", "microscopy")
     with path.open("rb") as file, liffile.LifFile(file) as project:
-        images = [image for image in project.images if _is_picture_of_a_plane(image)]
-        left_out = [image.path for image in project.images if not _is_picture_of_a_plane(image)]
+        _rename_for_ids(project.xml_element)
+        images = [image for image in project.images if _is_readable(image)]
+        left_out = [image.path for image in project.images if not _is_readable(image)]
         if not images:
             raise UnreadableError("it holds no image with x and y; line scans and raw FLIM data aren't read")
         headers = [_header(path, image) for image in images]
-        names = _names([image.path for image in images]) if len(images) > 1 else [""]
+        names = [image.path for image in images] if len(images) > 1 else [""]
     warnings = (f"line scans, raw FLIM data and empty images were left out: {some(left_out)}",) if left_out else ()
     return [replace(header, name=name, warnings=warnings) for header, name in zip(headers, names, strict=True)]
 
 
-def _is_picture_of_a_plane(image: Any) -> bool:
+def _is_readable(image: Any) -> bool:
     return not image.is_flim and {"X", "Y"} <= set(image.sizes) and image.memory_block.size > 0
 
 
-def _names(paths: list[str]) -> list[str]:
-    """Turn the images' paths in the project into parts of ids. Leica's software lets two have the same."""
-    seen: Counter[str] = Counter()
-    names = []
-    for path in paths:
-        steps = path.replace("\\", "_").split("/")
-        name = "/".join(step for step in steps if step.strip(".")) or "image"
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return names
+def _rename_for_ids(root: Element) -> None:
+    """Make each name a sound step of an id. Leica's software allows namesakes, of which liffile would keep one."""
+    for children in root.iter("Children"):
+        seen: Counter[str] = Counter()
+        for element in children.iterfind("Element"):
+            name = re.sub(r"[/\\]|^\.*$", "_", element.get("Name", ""))
+            seen[name] += 1
+            element.set("Name", name if seen[name] == 1 else f"{name} ({seen[name]})")
 
 
 def _header(path: Location, image: Any) -> Header:

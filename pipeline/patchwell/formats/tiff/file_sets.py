@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from patchwell.core.messages import counted
 from patchwell.errors import is_passing
 from patchwell.formats.arrays.raw import RawArray
-from patchwell.formats.arrays.regions import Region, region_shape, region_start
+from patchwell.formats.arrays.regions import Region, region_shape
 from patchwell.formats.arrays.views import Composite, leaves
 from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError, stated_names
 from patchwell.formats.tiff.pages import check_page_chain, colour_names, open_tiff, paged_array
@@ -56,9 +56,9 @@ class PlaneArray(Composite):
     def read(self, region: Region) -> NDArray[Any]:
         leading = len(self.leading_shape)
         out = np.empty(region_shape(region), self.dtype)
-        for index in np.ndindex(out.shape[:leading]):
-            position = np.add(index, region_start(region[:leading]))
-            out[index] = self.planes[np.ravel_multi_index(tuple(position), self.leading_shape)].read(region[leading:])
+        numbers = np.arange(len(self.planes)).reshape(self.leading_shape)[region[:leading]]
+        for index, number in np.ndenumerate(numbers):
+            out[index] = self.planes[number].read(region[leading:])
         return out
 
     def inner_arrays(self) -> Sequence[BlockArray]:
@@ -152,8 +152,10 @@ class FileSet:
             raise UnreadableError("the files of its image differ in shape or type")
 
         in_order = tuple(planes[plane] for plane in range(plane_count))
-        array = PlaneArray(in_order, tuple(sizes.values()), tuple(self._files[number]), self._holder.name)
-        axes = "".join(sizes) + page.axes
+        # tifffile leaves out axes of length 1 too, and an item's key depends on its axes.
+        long_axes = {axis: length for axis, length in sizes.items() if length > 1}
+        array = PlaneArray(in_order, tuple(long_axes.values()), tuple(self._files[number]), self._holder.name)
+        axes = "".join(long_axes) + page.axes
         steps, unit = ome_spacing(pixels, axes)
         traits = Traits(channel_names=colour_names(page) or ome_channel_names(pixels))
         header = Header(array, axes.lower().replace("s", "c"), steps, unit, traits=traits)
