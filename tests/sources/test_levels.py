@@ -107,10 +107,18 @@ def test_run_lengths(tmp_path, image):
     check_mask(prepared(image, masks=tmp_path / "masks.csv"))
 
 
-@pytest.mark.parametrize(("row", "unit"), [("9.5,21.5", "vox"), ("4.75,10.75", "um")])
-def test_points(tmp_path, image, row, unit):
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ("9.5,21.5", {}),
+        ("4.75,10.75", {"point_units": "um"}),
+        ("9.5,21.5", {"point_spacing": "0.5um"}),
+        ("2,5", {"point_spacing": "2um"}),
+    ],
+)
+def test_points(tmp_path, image, row, options):
     (tmp_path / "a.csv").write_text(f"x,y\n{row}\n")
-    data = prepared(image, points=tmp_path / "a.csv", point_units=unit)
+    data = prepared(image, points=tmp_path / "a.csv", **options)
     np.testing.assert_allclose(data[0].points.coords, [[5, 2]])
 
 

@@ -144,8 +144,9 @@ class Picks:
         elif self.are_physical:
             coords = self._from_lengths(coords, self.picked_at or Spacing((1.0,), self.unit))
         if level and self.unit not in (FRACTION, *SCANNER) and not (self.centred or self.from_corner):
-            # The first voxel's centre, from which they count, is the full resolution's.
-            coords = coords - (1 - 1 / factors) / 2
+            # They count from the centre of the first voxel that they were picked on, and only the corners coincide.
+            picked_voxel = self._from_lengths(np.ones((1, ndim)), self.picked_at) if self.picked_at else 1 / factors
+            coords = coords - (1 - picked_voxel) / 2
         if self.shifts is not None:
             coords = coords + self._from_lengths(self.shifts[:, -ndim:], Spacing((1.0,), "angstrom"))
         if self.centred:
