@@ -104,9 +104,9 @@ def test_a_header_of_other_content_is_not_used(tmp_path, monkeypatch, axes, name
     intruder = write_npy(tmp_path / "intruder.npy", np.ones((3, 4), np.int8)).read_bytes()
     read_headers = opening.read_headers
 
-    def read_swapped(path, key):
+    def read_swapped(path, key, level):
         with replaced(path, intruder):
-            return read_headers(path, key)
+            return read_headers(path, key, level)
 
     monkeypatch.setattr(opening, "read_headers", read_swapped)
     result = opened(tmp_path / "raw", axes=axes)

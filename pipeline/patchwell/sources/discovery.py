@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Container, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import accumulate
 
@@ -10,7 +10,6 @@ from patchwell.core.diagnostics import Diagnostics, InputError
 from patchwell.core.messages import counted, natural_order, some
 from patchwell.errors import SourceError
 from patchwell.formats.dicom import files as dicom_files
-from patchwell.formats.medical.analyze import header_names
 from patchwell.formats.registry import (
     data_files,
     describe_known_formats,
@@ -25,6 +24,7 @@ from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.files import entries as entries_of
 from patchwell.fs.files import glob
 from patchwell.fs.paths import Location, is_local, path_below
+from patchwell.sources.detached import DataFiles, with_headers
 from patchwell.sources.newer_formats import is_newer, unwanted_newer_files
 
 # What lies beside images without being one, and so needs no mention.
@@ -137,10 +137,11 @@ def find_files(source: Location, file_filter: FileFilter, skip: SkipFolder, stor
     base, entries = list_files(source, skip, file_filter.within)
     with reaching(source):
         is_named_outright = len(entries) == 1 and base / entries[0] == source
-        entries = _with_headers(base, entries)
+        entries = with_headers(base, entries)
         if is_named_outright:
             # A file that the user names is taken whatever it is called.
-            return Listing(_with_data_files([Found(base, entries[0].rstrip("/"))]))
+            name = entries[0].rstrip("/")
+            return Listing([Found(base, name, companions=data_files(base, name))])
         return _choose_inputs(source, base, entries, file_filter, stored)
 
 
@@ -217,31 +218,6 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def _with_headers(base: Location, entries: list[str]) -> list[str]:
-    """Put Analyze's header in place of its .img, if only that was named or matched."""
-    listed = set(entries)
-
-    def header_of(entry: str) -> str:
-        names = header_names(entry)
-        if listed.isdisjoint(names):
-            return next((name for name in names if (base / name).is_file() and is_image_file(base, name)), entry)
-        return entry
-
-    return [header_of(entry) for entry in entries]
-
-
-def _with_data_files(inputs: list[Found]) -> list[Found]:
-    """Note for each detached header which files hold its voxels."""
-    return [
-        replace(file, companions=names) if (names := data_files(file.base, file.relative)) else file for file in inputs
-    ]
-
-
-def _paths_of_data(headers: list[Found]) -> set[str]:
-    prefixes = ((file, file.relative.removesuffix(file.name)) for file in headers if file.companions)
-    return {prefix + name for file, prefix in prefixes for name in file.companions if name != file.name}
-
-
 def _choose_inputs(
     source: Location, base: Location, entries: list[str], file_filter: FileFilter, stored: Collection[str]
 ) -> Listing:
@@ -250,13 +226,11 @@ def _choose_inputs(
     inputs = []
     sidecars = []
     other_formats = []
-    unwanted = []
     for entry in entries:
         file = Found(base, entry.rstrip("/"))
         if not file_filter.takes(file.relative):
-            if is_newer(entry):
-                unwanted.append(file)
-        elif _is_input(base, entry) or (entry in stored and format_suffix(entry)):
+            continue
+        if _is_input(base, entry) or (entry in stored and format_suffix(entry)):
             inputs.append(file)
         elif _is_sidecar(entry):
             sidecars.append(file)
@@ -266,17 +240,20 @@ def _choose_inputs(
         else:
             other_formats.append(entry)
 
-    inputs = _with_data_files(inputs)
-    left_out = unwanted_newer_files(
-        {file.relative: file.id for file in inputs}, stored, file_filter.include, diagnostics
-    )
-    # The voxels of a header that is left out aren't worth a note either.
-    data_of_any = _paths_of_data(inputs + _with_data_files(unwanted if other_formats else []))
-    other_formats = [entry for entry in other_formats if entry not in data_of_any]
-    sidecars = [file for file in sidecars if file.relative not in data_of_any]
-    inputs = [file for file in inputs if file.relative not in left_out]
-    data_of_inputs = _paths_of_data(inputs)
-    inputs = [file for file in inputs if file.relative not in data_of_inputs]
+    ids = {file.relative: file.id for file in inputs}
+    left_out = unwanted_newer_files(ids, stored, file_filter.include, diagnostics)
+    data = DataFiles(base)
+    left_out |= data.paths(ids.keys() - left_out)
+    inputs = [
+        Found(base, file.relative, companions=data.names(file.relative))
+        for file in inputs
+        if file.relative not in left_out
+    ]
+    sidecars = [file for file in sidecars if file.relative not in left_out]
+    if other_formats:
+        # The voxels of a header that is left out aren't worth a note either.
+        of_any_header = data.paths(filter(is_newer, entries))
+        other_formats = [entry for entry in other_formats if entry not in of_any_header]
 
     if not inputs:
         if any(_is_input(base, entry) for entry in entries):
