@@ -35,7 +35,7 @@ class DataFiles:
 
     def paths(self, headers: Iterable[str]) -> set[str]:
         """Return the paths of the data files of all these headers."""
-        paths = set()
+        paths: set[str] = set()
         for header in headers:
             folder, slash, own_name = header.rpartition("/")
             paths.update(folder + slash + name for name in self.names(header) if name != own_name)
