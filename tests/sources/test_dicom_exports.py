@@ -38,7 +38,7 @@ def write_three_planes(folder, volume):
     ("count", "tags"),
     [
         (2, {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]}),
-        (3, {"SeriesDescription": "AAHead_Scout"}),
+        (3, {"SeriesDescription": "AAHead_Scout", "Modality": "MR"}),
         (2, {"SeriesDescription": "Dose Report", "ImagePositionPatient": None}),
         (1, {"ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"]}),
         (1, {"ImageType": ["DERIVED", "SECONDARY", "REFORMATTED"]}),
@@ -51,6 +51,31 @@ def test_what_only_accompanies_a_scan_is_left_out(tmp_path, volume, folder, coun
     result = opened(tmp_path)
     np.testing.assert_array_equal(as_rows(result.sources)[:, 0], [volume])
     assert "were left out: p/" in notes(result)
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"SeriesDescription": "WB low dose survey 2.0"},
+        {"SeriesDescription": "Skeletal survey STIR", "Modality": "MR"},
+        {"ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"]},
+    ],
+)
+def test_a_scan_is_kept_though_its_words_are_a_scouts(tmp_path, volume, tags):
+    write_series(tmp_path / "a", volume)
+    write_series(tmp_path / "b", -volume, **tags)
+    np.testing.assert_array_equal(as_rows(sources(tmp_path))[:, 0], [volume, -volume])
+
+
+def test_a_second_stack_in_a_series_is_not_taken_for_reference_images(tmp_path, volume):
+    write_series(write_series(tmp_path, volume), volume[:3, :4], "A{}", ImageType=["DERIVED", "SECONDARY"])
+    assert "differ in size" in refusal(tmp_path)
+
+
+def test_a_dataset_of_scouts_grows(tmp_path, volume):
+    for patient in range(2):
+        write_series(tmp_path / f"raw/{patient}", volume[:1], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+        assert len(pw.prepare(tmp_path / "raw", tmp_path / "out")) == patient + 1
 
 
 def test_a_three_plane_localiser_is_left_out_unless_it_is_alone(tmp_path, volume):
@@ -110,6 +135,32 @@ def test_repeats_are_never_mixed(tmp_path, rng, volume, tags_of):
     assert_unmixed(tmp_path, volumes)
 
 
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+@pytest.mark.parametrize(
+    ("group", "creator", "element", "kind", "values"),
+    [
+        (0x0019, "SIEMENS MR HEADER", 0x0C, "IS", [0, 800]),
+        (0x2001, "Philips Imaging DD 001", 0x03, "FL", [0.0, 800.0]),
+        (0x0043, "GEMS_PARM_01", 0x39, "IS", [[10**9, 8, 0, 0], [800, 8, 0, 0]]),
+    ],
+)
+def test_vendors_b_values_order_the_channels(tmp_path, rng, volume, syntax, group, creator, element, kind, values):
+    for patient in range(2):
+        write_shuffled(tmp_path / f"p{patient}", rng, [volume, -volume], lambda _: {"PatientID": "A"})
+    for path in tmp_path.glob("p*/*.dcm"):
+        tags = pydicom.dcmread(path)
+        is_weighted = bool(tags.pixel_array.max() < 0)
+        tags.PatientID = path.parent.name
+        # The weighted volume is numbered first for one patient, and last for the other.
+        if tags.ImagePositionPatient[2] == 0:
+            tags.InstanceNumber = 100 + (is_weighted == (tags.PatientID == "p0"))
+        tags.private_block(group, "ANOTHER", create=True).add_new(element, "IS", 5)
+        tags.private_block(group, creator, create=True).add_new(element, kind, values[is_weighted])
+        save_dicom(path, tags, syntax)
+    assert_unmixed(tmp_path / "p0", [volume, -volume])
+    np.testing.assert_array_equal(as_rows(sources(tmp_path, axes="czyx")), [[volume, -volume]] * 2)
+
+
 @pytest.mark.parametrize(
     ("tag", "second"), [("EchoNumbers", [0, 2, 4, 6]), ("EchoNumbers", [1, 3, 5, 7]), ("AcquisitionNumber", [0.5, 2.5])]
 )
@@ -160,6 +211,16 @@ def test_a_series_id_on_every_slice(tmp_path, volume):
     assert "series id of its own and is a 2D item" in notes(result)
 
 
+def test_joined_slices_stay_joined_beside_a_stored_multi_frame_file(tmp_path, volume):
+    save_dicom(tmp_path / "raw/s/frames.dcm", dicom_tags(volume))
+    for z, plane in enumerate(volume):
+        tags = dicom_tags(plane, ImagePositionPatient=[0, 0, z], SeriesInstanceUID=f"1.{z}")
+        save_dicom(tmp_path / f"raw/s/{z}.dcm", tags)
+    for _ in range(2):
+        dataset = pw.prepare(tmp_path / "raw", tmp_path / "out")
+        assert (dataset.ids, dataset["s"].shape) == (["s", "s/frames"], volume.shape)
+
+
 def test_a_real_mosaic_is_as_nibabel_reads_it(tmp_path):
     path = tmp_path / "a.dcm"
     packed = Path(nibabel.__file__).parent / "nicom/tests/data/siemens_dwi_1000.dcm.gz"
@@ -176,6 +237,11 @@ def test_a_real_mosaic_is_as_nibabel_reads_it(tmp_path):
     to_ras = np.diag([-1, -1, 1, 1]) @ expected.affine
     np.testing.assert_allclose(source.to_world.nifti, to_ras[:, [1, 0, 2, 3]], atol=1e-3)
     assert not source.warnings
+
+    del tags[0x0029, 0x1010]
+    tags.save_as(path)
+    assert only(path).native.shape == source.native.shape
+    assert "may run the other way" in only(path).warnings[0]
 
     tags.remove_private_tags()
     tags.save_as(path)
@@ -238,6 +304,24 @@ def test_the_series_of_a_study_as_channels(tmp_path, volume, layout):
         pw.prepare(raw, tmp_path / "out")
     dataset = pw.prepare(raw, tmp_path / "out", channels=["T2", "t1"])
     np.testing.assert_array_equal(dataset["p1"].read(), [-volume, volume])
+
+
+def test_a_new_series_does_not_rename_its_study(tmp_path, volume):
+    for number in (1, 2):
+        tags = {"SeriesInstanceUID": f"1.{number}", "SeriesDescription": f"T{number}", "StudyInstanceUID": "2.1"}
+        write_series(tmp_path / f"raw/study/{number}", number * volume, **tags)
+        assert pw.prepare(tmp_path / "raw", tmp_path / "out", axes="czyx", channels=["t1"]).ids == ["study/1"]
+
+
+def test_a_scan_has_the_channels_and_polarity_of_training(tmp_path, volume):
+    write_study(tmp_path / "raw/p1", volume, 1, "S{}/IM")
+    dataset = pw.prepare(tmp_path / "raw", tmp_path / "out", axes="czyx", channels=["t2", "t1"], monochrome1="invert")
+    dataset.patches(4).preprocessing.save(tmp_path / "model.json")
+    for number, (name, values) in enumerate({"T1": volume, "DWI": volume[:3], "T2": -volume}.items()):
+        tags = {"SeriesInstanceUID": f"1.{number}", "SeriesNumber": number, "SeriesDescription": name}
+        write_series(tmp_path / "new", -1 - values, name + "_{}", photometric="MONOCHROME1", **tags)
+    (item,) = pw.scan(tmp_path / "new", like=tmp_path / "model.json")
+    np.testing.assert_array_equal(item.read(), [-volume, volume])
 
 
 def test_a_new_series_does_not_rename_the_first(tmp_path, volume):

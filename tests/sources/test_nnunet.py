@@ -1,6 +1,8 @@
 """Simulated raw datasets of nnU-Net, in each form that it reads."""
 
 import json
+import os
+import re
 
 import nibabel
 import nrrd
@@ -137,3 +139,21 @@ def test_the_dataset_key_lists_files_that_lie_anywhere(tmp_path, rng, monkeypatc
     (tmp_path / f"scans/{channels[-1]}/1.nii").unlink()
     with pytest.raises(pw.SourceError, match=r"1\.nii"):
         pw.prepare(raw, tmp_path / "other")
+
+
+@pytest.mark.parametrize("encoding", ["raw", "gzip"])
+@pytest.mark.parametrize("names", [["a/t2"], ["a/t2", "a/adc"], ["a/t2", "b/adc"]])
+def test_a_change_to_the_data_of_a_listed_header_is_noticed(tmp_path, rng, names, encoding):
+    headers = [f"{name}.nhdr" for name in names]
+    raw = describe(tmp_path / "raw", names, dataset={"case": {"images": headers, "label": "c/mask.nhdr"}})
+    for run in range(2):
+        *channels, mask = arrays = rng.integers(0, 2, (len(names) + 1, 5, 6, 8), np.uint8)
+        for name, array in zip([*headers, "c/mask.nhdr"], arrays, strict=True):
+            path = raw / name
+            path.parent.mkdir(exist_ok=True)
+            nrrd.write(str(path), array, {"encoding": encoding}, index_order="C")
+            path.write_text(re.sub(r"(?m)^#.*\n", "", path.read_text()))  # A comment has the time.
+            os.utime(path, (1, 1))
+            for data in path.parent.glob("*.raw*"):
+                os.utime(data, (run + 1, run + 1))
+        assert_holds(pw.prepare(raw, tmp_path / "out"), [channels], [mask])

@@ -37,7 +37,7 @@ from patchwell.sources.downloads import nnunet
 from patchwell.sources.downloads.cases import Download
 from patchwell.sources.layouts import choose_reconstruction, run_name
 from patchwell.sources.opening.files import open_files
-from patchwell.sources.opening.listed import open_channel_lists
+from patchwell.sources.opening.listed import listed_file, open_channel_lists
 from patchwell.sources.pictures import unify_channels, warn_of_turned_photos
 from patchwell.sources.source import Source
 
@@ -161,7 +161,7 @@ def _listed_files(source: Location, download: Download, options: Options) -> lis
         names = (case.id, *case.images)
         is_included = not options.include or any(matches(name, options.include) for name in names)
         if is_included and not any(matches(name, options.exclude) for name in names):
-            listed.append([Found(source, file) for file in case.images])
+            listed.append([listed_file(source, file) for file in case.images])
     if not listed:
         raise SourceError(f"{source}: `include` and `exclude` leave none of its cases")
     return listed

@@ -1,7 +1,6 @@
 """Siemens mosaics, in which the slices of a volume lie row by row on one square sheet."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +79,5 @@ def _siemens_header(tags: Any) -> tuple[int, Any]:
     header = csa.get_csa_header(tags, "image")
     if header and csa.get_n_mosaic(header):
         return int(csa.get_n_mosaic(header)), csa.get_slice_normal(header)
-    with suppress(KeyError, TypeError, ValueError):
-        return int(tags.get_private_item(0x0019, 0x0A, "SIEMENS MR HEADER").value), None
-    return 0, None
+    count = FrameTags(tags, 0).private(0x0019, "SIEMENS MR HEADER", 0x0A)
+    return int(count[0]) if count else 0, None

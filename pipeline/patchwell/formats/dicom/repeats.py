@@ -85,6 +85,11 @@ def split_repeats(slices: Slices) -> Repeats:
     )
 
 
+def by_acquisition(volumes: list[Slices]) -> list[Slices]:
+    """Order volumes by their tags, which unlike their instance numbers mean the same in every study."""
+    return sorted(volumes, key=lambda volume: _acquisition_order(volume[0]))
+
+
 def _names(slices: Slices) -> str:
     return some(list(dict.fromkeys(dicom_slice.file_name for dicom_slice in slices)))
 

@@ -13,7 +13,7 @@ from patchwell.core.messages import some
 from patchwell.core.space.transform import Transform
 from patchwell.formats.arrays.regions import Region
 from patchwell.formats.arrays.views import Rescaled, Stacked, View
-from patchwell.formats.dicom.repeats import Regrouped, are_even, split_repeats, stored_order
+from patchwell.formats.dicom.repeats import Regrouped, are_even, by_acquisition, split_repeats, stored_order
 from patchwell.formats.dicom.slices import DicomSlice
 from patchwell.formats.dicom.tags import Vector
 from patchwell.formats.header import COLOUR_NAMES, BlockArray, Header, Traits, UnreadableError, world_transform
@@ -50,8 +50,11 @@ class _Inverted(View):
         return values
 
 
-def series_headers(series: Series) -> list[Header]:
-    """Describe a series as a volume, or as one for each time point or echo if its positions were imaged repeatedly."""
+def series_headers(series: Series, *, as_channels: bool = False) -> list[Header]:
+    """Describe a series as a volume, or as one for each time point or echo if its positions were imaged repeatedly.
+
+    They are in the order of their instance numbers, or with `as_channels` in that of their echoes, b-values and times.
+    """
     slices = series.slices
     _check_alike(slices, "size", lambda dicom_slice: dicom_slice.frame.shape)
     _check_alike(slices, "pixel size", lambda dicom_slice: dicom_slice.pixel_size)
@@ -62,6 +65,8 @@ def series_headers(series: Series) -> list[Header]:
     repeats = split_repeats(slices)
     if len(repeats.volumes) == 1:
         return [_volume_header(repeats.volumes[0], ())]
+    if as_channels:
+        return [_volume_header(volume, ()) for volume in by_acquisition(repeats.volumes)]
     headers = [
         _volume_header(volume, repeats.warnings, name=f"{number:06}") for number, volume in enumerate(repeats.volumes)
     ]

@@ -13,6 +13,8 @@ from patchwell.formats.dicom.slices import DicomSlice
 
 _TOMOGRAPHIC_MODALITIES = ("CT", "MR", "PT")
 _SCOUT = re.compile(r"(?i)(?<![a-z])(locali[sz]ers?|scouts?|topogram|scanogram|surview|survey)(?![a-z])")
+# With one of these words, a "survey" is the examination itself.
+_DIAGNOSTIC = re.compile(r"(?i)(?<![a-z])(skeletal|bone|marrow|mets|metastatic|myeloma)(?![a-z])")
 _REPORT = re.compile(r"(?i)\b(dose[ _](report|info|record)|patient[ _]protocol|screen[ _]?(save|shot|capture))")
 # Two planes count as crossing if the cosine of the angle between them is below this.
 _CROSSING_COSINE = 0.5
@@ -82,7 +84,7 @@ def _without_references(slices: Slices) -> tuple[Slices, Slices]:
     if not odd or not usual.is_placed or len(fitting) <= len(odd) or _has_three_planes(slices):
         return slices, []
     types = {dicom_slice.image_type for dicom_slice in fitting}
-    if all(dicom_slice.image_type not in types for dicom_slice in odd):
+    if all(dicom_slice.image_type not in types for dicom_slice in odd) and not stacks_among(odd):
         return fitting, odd
     # A reformat's reference image may have its type, but crosses the slices and is numbered before or after them.
     numbers = [dicom_slice.instance_number or 0 for dicom_slice in fitting]
@@ -130,7 +132,7 @@ def _join_lone_slices(result: Sorted) -> None:
 
 
 def stacks_among(lone_slices: Iterable[DicomSlice], *, by_number: bool = False) -> list[Slices]:
-    """Find the single images that look like the slices of one scan, whatever their series ids say."""
+    """Find the images that look like the slices of one scan, whatever their series ids say."""
     alike = defaultdict(list)
     for lone in lone_slices:
         if lone.is_placed and not lone.is_localizer:
@@ -146,9 +148,13 @@ def is_scout_or_report(series: Series) -> bool:
     first = slices[0]
     if all(dicom_slice.is_localizer for dicom_slice in slices) or _has_three_planes(slices):
         return True
-    if _REPORT.search(" ".join((*first.image_type, first.description))):
+    # Workstations call their reformats screen saves, and a CT's scout is a projection, so a stack is neither.
+    is_stack = bool(stacks_among(slices))
+    if not is_stack and _REPORT.search(" ".join((*first.image_type, first.description))):
         return True
     if first.modality not in _TOMOGRAPHIC_MODALITIES or not _SCOUT.search(first.description):
+        return False
+    if is_stack and (first.modality != "MR" or _DIAGNOSTIC.search(first.description)):
         return False
     # In fMRI, a "localizer" is a time series.
     places = {(dicom_slice.position, dicom_slice.orientation) for dicom_slice in slices}

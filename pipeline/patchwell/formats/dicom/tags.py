@@ -1,5 +1,6 @@
 """Looking up the tags of one frame, and those that tell the acquisitions of a series apart."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ _PRIVATE_B_VALUES = (
     (0x2001, "Philips Imaging DD 001", 0x03),
     (0x0043, "GEMS_PARM_01", 0x39),
 )
+# The elements of a private group that may name the creator of a block of tags.
+_PRIVATE_BLOCKS = range(0x10, 0x100)
 # GE adds a multiple of this to some b-values.
 _GE_B_OFFSET = 10**9
 
@@ -77,16 +80,27 @@ class FrameTags:
     def private_b_value(self) -> Vector:
         """Return the b-value that a vendor keeps in a tag of its own, if any."""
         for group, creator, element in _PRIVATE_B_VALUES:
-            try:
-                return (_finite(self._tags.get_private_item(group, element, creator).value)[0] % _GE_B_OFFSET,)
-            except Exception:  # It is absent, or an anonymiser has left bytes of no known type.
-                continue
+            if numbers := self.private(group, creator, element):
+                return (numbers[0] % _GE_B_OFFSET,)
+        return ()
+
+    def private(self, group: int, creator: str, element: int) -> Vector:
+        """As `hint`, for a vendor's own tag."""
+        # pydicom's own search for the creator's block sorts all of a file's tags, for every slice.
+        present = self._tags.keys()
+        blocks = (block for block in _PRIVATE_BLOCKS if group << 16 | block in present)
+        try:
+            for block in blocks:
+                if self._tags[group, block].value == creator:
+                    return _finite(self._tags[group, block << 8 | element].value)
+        except Exception:  # It is absent, or an anonymiser has left bytes of no known type.
+            return ()
         return ()
 
 
 def _finite(value: Any) -> Vector:
-    numbers = np.atleast_1d(np.array(value, np.float64))
-    return tuple(numbers.tolist()) if np.isfinite(numbers).all() else ()
+    numbers = tuple(np.array(value, np.float64).ravel().tolist())
+    return numbers if all(map(math.isfinite, numbers)) else ()
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -109,7 +123,9 @@ def acquisition_of(tags: FrameTags, image_type: tuple[str, ...]) -> Acquisition:
     """Read what a frame's tags say about its acquisition, in their classic or their enhanced form."""
     component = (*image_type[2:], tags.text("MRImageFrameTypeSequence", "ComplexImageComponent"))
     echo_time = tags.hint("MREchoSequence", "EffectiveEchoTime") or tags.hint("", "EchoTime")
-    b_value = tags.hint("MRDiffusionSequence", "DiffusionBValue") or tags.private_b_value()
+    b_value = tags.hint("MRDiffusionSequence", "DiffusionBValue")
+    if not b_value and tags.text("", "Modality") == "MR":
+        b_value = tags.private_b_value()
     content = "FrameContentSequence"
     cardiac = "CardiacSynchronizationSequence"
     started = tags.text("", "AcquisitionDate") + tags.text("", "AcquisitionTime")

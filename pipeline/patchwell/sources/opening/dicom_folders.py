@@ -14,7 +14,7 @@ from patchwell.formats.registry import DICOM, format_name, naming, refuse_empty
 from patchwell.fs.failures import reaching
 from patchwell.sources.discovery import Found
 from patchwell.sources.opening.collector import Collector, read_each
-from patchwell.sources.opening.dicom_studies import STUDY_AXES, FoundSeries, add_studies
+from patchwell.sources.opening.dicom_studies import STUDY_AXES, FoundSeries, add_studies, stored_ids
 from patchwell.sources.stacks.joining import join_id
 
 _NOT_INVERTED = "it is MONOCHROME1, so low values show white; they were not inverted, which monochrome1=invert does"
@@ -85,7 +85,8 @@ class DicomFolders:
                 self._add_series(self._found(Series(slices), by_name))
             return
 
-        has_stored_images = any(file.id in self._stored_ids([file]) for file in files)
+        single_frames = [by_name[slices[0].file_name] for slices in slices_by_file if len(slices) == 1]
+        has_stored_images = any(file.id in stored_ids(self._collector, [file]) for file in single_frames)
         contents = sorting.sort_into_series(slices_by_file, may_join=not has_stored_images)
         self._left_out += [by_name[name].relative for name in contents.references]
         # Which series an unreadable file belongs to is unknown, and none must be stored a slice short.
@@ -98,7 +99,8 @@ class DicomFolders:
         if not self._reading.axes and scans and (images or any(series.name for series in contents.volumes)):
             self._mixed_dicom_folders.append(files[0].folder or files[0].base.name)
         for found in scans or self._without_companions(images):
-            self._has_scans = True
+            # A dataset of nothing but scouts takes new ones too.
+            self._has_scans = self._has_scans or not sorting.is_scout_or_report(found.series)
             self._add_series(found)
 
     def _found(self, series: Series, files_by_name: dict[str, Found], all_were_read: bool = True) -> FoundSeries:
@@ -113,21 +115,18 @@ class DicomFolders:
             return files[0].id
         folder = files[0].folder or files[0].base.name
         first = series.slices[0]
-        stored = self._stored_ids(files)
+        stored = stored_ids(self._collector, files)
         for ending in (series.name, first.series_number, first.series_uid, ""):
             name = join_id(folder, ending)
             if name in stored or f"{name}/000000" in stored:
                 return name
         return join_id(folder, series.name)
 
-    def _stored_ids(self, files: list[Found]) -> set[str]:
-        return {item for file in files for item in self._reading.stored_ids.get(file.relative, ())}
-
     def _without_companions(self, candidates: list[FoundSeries]) -> list[FoundSeries]:
         """Set aside scouts, reports and captures, unless the dataset has them as items already."""
         scans = []
         for found in candidates:
-            if self._stored_ids(found.files):
+            if stored_ids(self._collector, found.files):
                 scans.append(found)
             elif sorting.is_scout_or_report(found.series):
                 self._scouts.append(found)

@@ -46,6 +46,11 @@ class _Study:
         return [file for member in self.members for file in member.files]
 
 
+def stored_ids(collector: Collector, files: Sequence[Found]) -> set[str]:
+    """Return the ids that the dataset has for these files already."""
+    return {item for file in files for item in collector.reading.stored_ids.get(file.relative, ())}
+
+
 def add_studies(collector: Collector, volumes: Sequence[FoundSeries]) -> None:
     """Add an item for each study, with a channel for each of its volumes."""
     studies = [_study(members) for members in _by_study(volumes)]
@@ -58,8 +63,10 @@ def add_studies(collector: Collector, volumes: Sequence[FoundSeries]) -> None:
     for study, folder in zip(studies, folders, strict=True):
         if not all(member.is_whole for member in study.members):
             continue
-        is_stored = any(folder in collector.reading.stored_ids.get(file.relative, ()) for file in study.files)
-        name = folder if uses[folder] == 1 or is_stored else study.members[0].name
+        name = folder if uses[folder] == 1 else study.members[0].name
+        stored = stored_ids(collector, study.files)
+        if len(stored) == 1:  # A new series, or a new study beside it, doesn't rename it.
+            (name,) = stored
         # A study may lack a series that isn't wanted, or have it on another grid.
         channels = [channel for channel in study.channels if channel.name in named] or study.channels
         files = [file for channel in channels for file in channel.files]
@@ -97,7 +104,7 @@ def _study(members: list[FoundSeries]) -> _Study:
         headers: Sequence[Header | None]
         fault = ""
         try:
-            headers = series_headers(member.series)
+            headers = series_headers(member.series, as_channels=True)
         except UnreadableError as error:
             headers = [None]
             fault = str(error)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from patchwell.formats.header import Header, UnreadableError
-from patchwell.formats.registry import naming, read_headers
+from patchwell.formats.registry import data_files, naming, read_headers
 from patchwell.fs.paths import Location
 from patchwell.sources.axes import Reading
 from patchwell.sources.discovery import Found
 from patchwell.sources.opening.collector import Admit, Collector, Opened
 from patchwell.sources.settling import Settling
 from patchwell.sources.stacks.channels import Channel, joined_header
+from patchwell.sources.stacks.joining import join_id
 from patchwell.sources.stacks.slices import is_one_layer
 
 
@@ -20,6 +21,8 @@ class _Scattered(Found):
     """Files of several folders that are read together. `members` are their paths below the folder that has them all."""
 
     above: str = ""
+    # The paths of the files that hold the voxels of detached headers, from the same folder.
+    data: tuple[str, ...] = ()
 
     @property
     def folder(self) -> str:
@@ -31,7 +34,12 @@ class _Scattered(Found):
 
     @property
     def stamped(self) -> tuple[Location, tuple[str, ...], str]:
-        return self.path, self.members, ""
+        return self.path, (*self.members, *self.data), ""
+
+
+def listed_file(base: Location, relative: str) -> Found:
+    """Take a file that is named by its path, with those that hold its voxels if it is a detached header."""
+    return Found(base, relative, companions=data_files(base, relative))
 
 
 def common_folder(files: Iterable[Found]) -> str:
@@ -45,11 +53,14 @@ def add_as_one(collector: Collector, files: Sequence[Found], name: str, header: 
     first = files[0]
     above = common_folder(files)
     members = tuple(dict.fromkeys(file.relative.removeprefix(f"{above}/") for file in files))
-    together = Found(first.base, first.relative, members)
+    data_paths = [join_id(file.folder, name) for file in files for name in file.companions]
+    data = tuple(path.removeprefix(f"{above}/") for path in data_paths)
+    together = Found(first.base, first.relative, members, companions=data)
     if any(file.folder != above for file in files):
-        together = _Scattered(first.base, first.relative, members, above=above)
+        together = _Scattered(first.base, first.relative, members, above=above, data=data)
+    folder, names, _ = together.stamped
     reading = replace(collector.reading, axes=None)
-    collector.add(together, name, [header], reading, collector.stamp(together.path, members))
+    collector.add(together, name, [header], reading, collector.stamp(folder, names))
 
 
 def open_channel_lists(lists: Iterable[Sequence[Found]], reading: Reading, admit: Admit, settling: Settling) -> Opened:
