@@ -120,3 +120,30 @@ def test_lif_colours_are_rgb_and_namesakes_are_both_read(tmp_path, rng):
     assert [source.id for source in found] == ["a/Snap", "a/Snap (2)"]
     assert found[0].native.spacing.sizes == pytest.approx((1, 1))
     np.testing.assert_array_equal([whole(source) for source in found], np.moveaxis(pictures, -1, 1))
+
+
+def write_czi_pyramid(path, full, coarse, factor):
+    """The library writes no pyramids, so the coarse subblock is given its true place and size afterwards."""
+    with czi.create_czi(str(path)) as file:
+        file.write(full[..., np.newaxis], location=(-7, 5))
+        file.write(coarse[..., np.newaxis], location=(1000, 1000))
+        file.write_metadata(scale_x=1e-6, scale_y=1e-6)
+    content = path.read_bytes()
+    for axis, start, side in [(b"X", -7, coarse.shape[1]), (b"Y", 5, coarse.shape[0])]:
+        wanted = struct.pack("<4sii", axis, start, side * factor)
+        content = content.replace(struct.pack("<4sii", axis, 1000, side), wanted)
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("factor", [2, 3, 4, 9, 27, 81])
+def test_a_czi_level_comes_from_its_pyramid(tmp_path, rng, factor):
+    coarse = rng.integers(1, 256, (21, 30), np.uint8)
+    full = np.zeros((21 * factor, 30 * factor), np.uint8)
+    path = write_czi_pyramid(tmp_path / "a.czi", full, coarse, factor)
+    assert not whole(only(path)).any()
+    source = only(path, level=1)
+    assert source.native.spacing.sizes == pytest.approx((factor, factor))
+    for box in [source.native.whole, *random_boxes(rng, source.native.extent, 20)]:
+        np.testing.assert_array_equal(source.read(box)[0], coarse[np.newaxis][box.slices()])
+    assert "levels 0 to 1" in refusal(path, level=2)

@@ -7,7 +7,8 @@ dimensions. The library draws those that touch a region, which stitches a mosaic
 import math
 from collections import defaultdict
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -15,8 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.lazy import import_extra
+from patchwell.core.space.geometry import ceil_div
 from patchwell.formats.arrays.regions import Region, region_shape
 from patchwell.formats.header import COLOUR_NAMES, Header, Traits, UnreadableError, stated_names
+from patchwell.formats.tiff.spacing import coarser_header
 from patchwell.fs.paths import Location, is_local
 
 _PLANE_DIMENSIONS = "TCZ"
@@ -58,19 +61,23 @@ class CziArray:
     planes: tuple[tuple[int, ...], ...]
     top: int
     left: int
+    # How many pixels of the full resolution one of its own spans.
+    factor: int = 1
 
     def read(self, region: Region) -> NDArray[Any]:
         *plane_spans, rows, columns, colours = region
         out = np.empty(region_shape(region), self.dtype)
         wanted = [coordinates[span] for coordinates, span in zip(self.planes, plane_spans, strict=True)]
         height, width = region_shape((rows, columns))
-        rectangle = (self.left + columns.start, self.top + rows.start, width, height)
+        left = self.left + columns.start * self.factor
+        top = self.top + rows.start * self.factor
+        rectangle = (left, top, width * self.factor, height * self.factor)
         place = dict(self.place)
         scene = place.pop("S", None)
         with _open(self.path) as czi:
             for index in np.ndindex(out.shape[:3]):
                 plane = {name: wanted[axis][index[axis]] for axis, name in enumerate(_PLANE_DIMENSIONS)}
-                pixels = czi.read(roi=rectangle, plane=place | plane, scene=scene)
+                pixels = czi.read(roi=rectangle, plane=place | plane, scene=scene, zoom=1 / self.factor)
                 out[index] = pixels[..., ::-1][..., colours]  # Blue is stored first.
         return out
 
@@ -80,7 +87,7 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     if not is_local(path):
         raise UnreadableError("CZI is read only from a disk; download the file")
     with _open(path) as czi:
-        images = _subblocks(czi)
+        images, factors = _subblocks(czi)
         metadata = ElementTree.fromstring(czi.raw_metadata)
     if not images:
         raise UnreadableError("it holds no image at full resolution")
@@ -94,8 +101,18 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
         name = "_".join(f"{_IMAGE_DIMENSIONS[letter]}{number}" for letter, number in place if letter in varying)
         channel_names = COLOUR_NAMES.get(array.shape[-1]) or stated_names(list(map(names.get, array.planes[1])))
         traits = Traits(channel_names=channel_names)
-        headers.append(Header(array, "tczyxc", (None, None, *microns, None), "um", name, traits=traits))
+        full = Header(array, "tczyxc", (None, None, *microns, None), "um", name, traits=traits)
+        coarser = tuple(partial(_level_header, full, array, factor) for factor in sorted(factors[place]))
+        headers.append(replace(full, coarser=coarser))
     return headers
+
+
+def _level_header(full: Header, array: CziArray, factor: int) -> Header:
+    """Describe a level of the pyramid, whose subblocks the library draws when it is asked for their zoom."""
+    *planes, height, width, samples = array.shape
+    shape = (*planes, ceil_div(height, factor), ceil_div(width, factor), samples)
+    chunk = tuple(map(min, array.source_chunk, shape))
+    return coarser_header(full, replace(array, shape=shape, source_chunk=chunk, factor=factor))
 
 
 def _open(path: Location) -> AbstractContextManager[Any]:
@@ -103,21 +120,31 @@ def _open(path: Location) -> AbstractContextManager[Any]:
     return opened
 
 
-def _subblocks(czi: Any) -> dict[_Place, list[_Subblock]]:
-    """Sort the subblocks of the full resolution by their image."""
+def _subblocks(czi: Any) -> tuple[dict[_Place, list[_Subblock]], dict[_Place, set[int]]]:
+    """Return each image's subblocks at full resolution, and how many times coarser the levels of its pyramid are."""
     images = defaultdict(list)
+    factors: dict[_Place, set[int]] = defaultdict(set)
 
     def add(_: int, subblock: Any) -> bool:
         box = subblock.logicalRect
-        if (subblock.physicalSize.h, subblock.physicalSize.w) == (box.h, box.w):
-            coordinate = subblock.coordinate.to_dict()
-            place = tuple((name, coordinate[name]) for name in _IMAGE_DIMENSIONS if name in coordinate)
+        stored = subblock.physicalSize
+        coordinate = subblock.coordinate.to_dict()
+        place = tuple((name, coordinate[name]) for name in _IMAGE_DIMENSIONS if name in coordinate)
+        if (stored.h, stored.w) == (box.h, box.w):
             plane = tuple(coordinate.get(name, 0) for name in _PLANE_DIMENSIONS)
             images[place].append(_Subblock(plane, box.y, box.x, box.h, box.w, subblock.pixelType.name))
+        else:
+            factors[place].add(_factor(max(box.h, box.w) / max(stored.h, stored.w)))
         return True  # Asks for the next.
 
     czi.enumerate_subblocks(add)
-    return images
+    return images, factors
+
+
+def _factor(ratio: float) -> int:
+    """Each level is 2 or 3 times coarser than the last. The sides of its subblocks are rounded."""
+    powers = [base ** max(round(math.log(ratio, base)), 1) for base in (2, 3)]
+    return int(min(powers, key=lambda power: abs(math.log(power / ratio))))
 
 
 def _array(path: Location, place: _Place, subblocks: list[_Subblock]) -> CziArray:
