@@ -62,7 +62,7 @@ def test_factors(full, length, factor):
 def test_a_zarr_level_has_its_own_voxel_size(tmp_path, scales):
     source = only(write_zarr(tmp_path / "a.zarr", IMAGE, scales=scales), level=2)
     assert source.native.spacing.sizes == (2, 2)
-    assert source.traits.terms.start[1:] == ((5, 5) if scales else (5.375, 5.375))
+    assert source.traits.terms.start[1:] == (20, 20)
     np.testing.assert_array_equal(whole(source)[0], IMAGE[::4, ::4])
 
 
@@ -137,3 +137,18 @@ def test_a_paired_image_needs_the_level(tmp_path, image):
 
 def test_scan_reads_the_same_level(image):
     assert pw.scan(image, like=prepared(image).patches((8, 8)))[0].shape == (16, 24)
+
+
+@pytest.mark.parametrize("options", [{}, {"resample": "4um"}, {"crop": "nonzero"}])
+def test_answers_go_back_to_the_full_resolution(tmp_path, options):
+    image = write_tiff(tmp_path / "images/a.ome.tif", MASK * 100)
+    (tmp_path / "a.csv").write_text("x,y\n10,21\n")
+    for run in range(2):  # The second takes the box of `crop` from the dataset.
+        data = pw.prepare(image, tmp_path / "out", level=2, points=tmp_path / "a.csv", **options)
+        (written,) = pw.write_points(data, tmp_path / f"written{run}.csv")
+        np.testing.assert_allclose(np.loadtxt(written, delimiter=",", skiprows=1, usecols=(2, 3)), [10, 21])
+
+    pw.predict(data[0], np.ones_like, size=(4, 4), output=tmp_path / "scores.ome.tif")
+    scores = only(tmp_path / "scores.ome.tif")
+    assert scores.native.spacing.sizes == (0.5, 0.5)
+    np.testing.assert_allclose(whole(scores)[0], MASK if "crop" in options else np.ones(MASK.shape), atol=1e-3)

@@ -74,8 +74,9 @@ class Source:
 
     @property
     def source_grid(self) -> SourceGrid:
-        """The native grid, and the way there."""
-        return self.resampler.source_grid if self.resampler else SourceGrid(self.native.extent, _IDENTITY)
+        """The native grid, and the way there. For a coarser level it is the full resolution's, as for annotations."""
+        grid = self.resampler.source_grid if self.resampler else SourceGrid(self.native.extent, _IDENTITY)
+        return self.traits.level.grid_in_full(grid) if self.traits.level else grid
 
     @property
     def to_source(self) -> Transform:

@@ -48,7 +48,7 @@ def find_crops(
         key = crop_key(image, options)
         images[item] = replace(image, crop_key=key)
         if key in stored:
-            crops[item] = stored[key] or image.native.whole
+            crops[item] = _native_box(image, stored[key])
         elif _cost(image) <= budget.available:
             unknown_by_array[id(image.array)].append(item)
         else:
@@ -80,6 +80,13 @@ def stored_crops(previous: Version | None) -> dict[int, Box | None]:
             part, row = previous.images[position]
             crops[part.crop_key(row)] = part.source_grid(row).kept
     return crops
+
+
+def _native_box(image: Source, stored: Box | None) -> Box:
+    """A stored box counts the voxels of the full resolution, whatever level the image is read at."""
+    if stored is None:
+        return image.native.whole
+    return image.traits.level.box_in_level(stored) if image.traits.level else stored
 
 
 def _cost(image: Source) -> int:

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from patchwell.core.space.transform import Transform
+import numpy as np
+
+from patchwell.core.space.geometry import Box, triple
+from patchwell.core.space.transform import SourceGrid, Transform
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,22 @@ class Level:
     def to_full(self) -> Transform:
         """The map from the level's voxels to the full resolution's, once the axes are z, y and x."""
         return Transform.scaling(self.factors, shifts=[(factor - 1) / 2 for factor in self.factors])
+
+    def grid_in_full(self, grid: SourceGrid) -> SourceGrid:
+        """Extend the way from an item to this level, so that it ends at the full resolution."""
+        kept = self._box_in_full(grid.kept) if grid.kept else None
+        return replace(grid, extent=triple(self.full_shape), to_source=self.to_full @ grid.to_source, kept=kept)
+
+    def box_in_level(self, box: Box) -> Box:
+        """Undo what `grid_in_full` does to the box that an item was cropped to."""
+        corners = np.divide([box.start, np.add(box.start, box.shape)], self.factors)
+        start, stop = np.ceil(corners.round(6)).astype(int)
+        return Box(triple(start), triple(stop - start))
+
+    def _box_in_full(self, box: Box) -> Box:
+        corners = np.multiply([box.start, np.add(box.start, box.shape)], self.factors)
+        start, stop = np.minimum(corners.astype(int), self.full_shape)
+        return Box(triple(start), triple(stop - start))
 
 
 def _factor(full_length: int, length: int) -> float:
