@@ -214,9 +214,11 @@ def plane_files_of(header: Header) -> list[str]:
     return [name for array in leaves(header.array, PlaneArray) for name in array.files]
 
 
-def lacks_its_metadata(tiff: Any) -> bool:
-    """Tell whether a file that is read alone leaves its XML to another."""
-    return bool(tiff.is_ome and re.search(r"<(\w+:)?BinaryOnly\b", tiff.ome_metadata))
+def metadata_file_of(tiff: Any) -> str | None:
+    """Name the file that this one leaves its XML to, if it does."""
+    root = _own_xml(tiff)
+    pointer = None if root is None else root.find("{*}BinaryOnly")
+    return None if pointer is None else pointer.get("MetadataFile")
 
 
 def ome_channel_names(pixels: Element) -> tuple[str, ...]:

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-from numpy.typing import NDArray
 
 from patchwell.formats.arrays.raw import RawArray
-from patchwell.formats.arrays.regions import Region
-from patchwell.formats.arrays.views import View
+from patchwell.formats.arrays.views import Rescaled
 from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError
-from patchwell.formats.tiff.file_sets import file_set_of, lacks_its_metadata, ome_channel_names
+from patchwell.formats.tiff.file_sets import file_set_of, metadata_file_of, ome_channel_names
 from patchwell.formats.tiff.pages import check_page_chain, colour_names, open_tiff, paged_array
 from patchwell.formats.tiff.slides import SLIDE_SUFFIXES, Scan, is_photo, scans_of
 from patchwell.formats.tiff.spacing import coarser_header, ome_pixels, tiff_spacing
@@ -39,7 +37,22 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
             return file_set.headers(path.name)
         if scans := scans_of(tiff):
             return [_scan_header(path, scan, _name(number, len(scans))) for number, scan in enumerate(scans)]
-        return _series_headers(path, tiff)
+        headers = _series_headers(path, tiff, with_photos=False)
+        if holder := metadata_file_of(tiff):
+            warning = (
+                f"it is part of a multi-file OME-TIFF whose metadata file is missing, so it was read alone and its "
+                f"pages were taken for slices; put {holder} beside it"
+            )
+            return [replace(header, warnings=(*header.warnings, warning)) for header in headers]
+        return headers
+
+
+def read_all_series(path: Location) -> list[Header]:
+    """Describe each series as that of a plain TIFF, even if the file is a slide or one of a set."""
+    with open_tiff(path) as tiff:
+        check_page_chain(tiff)
+        _check_ome_planes(tiff)
+        return _series_headers(path, tiff, with_photos=True)
 
 
 def _name(number: int, count: int) -> str:
@@ -55,7 +68,7 @@ def _scan_header(path: Location, scan: Scan, name: str) -> Header:
     return _with_levels(path, header, coarser)
 
 
-def _series_headers(path: Location, tiff: Any) -> list[Header]:
+def _series_headers(path: Location, tiff: Any, *, with_photos: bool) -> list[Header]:
     all_series = [series for series in tiff.series if not series.keyframe.is_reduced] or tiff.series
     _check_series(tiff, all_series)
     first = all_series[0]
@@ -68,7 +81,9 @@ def _series_headers(path: Location, tiff: Any) -> list[Header]:
         return [Header(volume, "z" + _letters(first), warnings=display_warnings, traits=_traits(tiff, first, 0))]
 
     warnings = (*_structure_warnings(tiff, all_series), *display_warnings)
-    images = {number: series for number, series in enumerate(all_series) if not (number and is_photo(series))}
+    images = dict(enumerate(all_series))
+    if not with_photos:
+        images = {number: series for number, series in images.items() if number == 0 or not is_photo(series)}
     headers = []
     for number, series in images.items():
         steps, unit = tiff_spacing(tiff, series, number)
@@ -76,7 +91,8 @@ def _series_headers(path: Location, tiff: Any) -> list[Header]:
         traits = _traits(tiff, series, number)
         header = Header(_array(path, series), _letters(series), steps, unit, name, warnings, traits=traits)
         if _is_imagej_signed(tiff, first):
-            headers.append(replace(header, array=_SignedArray(header.array)))
+            # The cast to int16 and the sum both wrap around, which gives the right values.
+            headers.append(replace(header, array=Rescaled(header.array, 1, -32768, np.dtype(np.int16))))
         else:
             headers.append(_with_levels(path, header, series.levels[1:]))
     return headers
@@ -132,7 +148,7 @@ def _check_series(tiff: Any, all_series: list[Any]) -> None:
     if not all_series:
         raise UnreadableError("it holds no image")
     if any(series.is_multifile for series in all_series):
-        raise UnreadableError("it is one of several files of an image, and no OME metadata lists them; export OME-TIFF")
+        raise UnreadableError("it is one of several files of an image, and can't be read alone; export it as one file")
     planes = sum(map(_page_count, all_series))
     promised = (tiff.imagej_metadata or {}).get("images", 1)
     if planes < promised and all_series[0].kind != "imagej":
@@ -155,8 +171,6 @@ def _structure_warnings(tiff: Any, all_series: list[Any]) -> Iterator[str]:
     described_pages = sum(_page_count(level) for series in tiff.series for level in series.levels)
     if described_pages < len(tiff.pages):
         yield "pages beyond those that the header describes were left unread"
-    if lacks_its_metadata(tiff):
-        yield "it is part of a multi-file OME-TIFF whose metadata file is missing, so it was read alone"
     if len(all_series) > 1 and not tiff.is_ome:
         yield "its pages differ in shape, type or compression, so each kind was read as an item"
     if "cf" in (tiff.imagej_metadata or {}) and not _is_imagej_signed(tiff, all_series[0]):
@@ -185,20 +199,6 @@ def _is_imagej_signed(tiff: Any, series: Any) -> bool:
     metadata = tiff.imagej_metadata or {}
     calibration = [metadata.get(key) for key in ("cf", "c0", "c1")]
     return bool(series.dtype == np.uint16 and calibration == [0, -32768, 1])
-
-
-@dataclass(frozen=True)
-class _SignedArray(View):
-    """Shows unsigned 16-bit values less 32,768."""
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.int16)
-
-    def read(self, region: Region) -> NDArray[Any]:
-        values = self.inner.read(region)
-        values ^= 0x8000
-        return values.view(values.dtype.str.replace("u", "i"))
 
 
 def _letters(series: Any) -> str:

@@ -75,11 +75,18 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     if not multiscales:
         return [_array_header(path)]
 
-    if _is_slide_photo(path):
-        return []
+    return [] if _is_slide_photo(path) else [_with_levels(path, node)]
+
+
+def image_header(path: Location) -> Header:
+    """Describe an OME-Zarr image, even if it is only the photo of a slide."""
+    return _with_levels(path, _node(path))
+
+
+def _with_levels(path: Location, node: dict[str, Any]) -> Header:
     full = _level_header(path, node, 0)
-    numbers = range(1, len(multiscales[0]["datasets"]))
-    return [replace(full, coarser=tuple(partial(_coarser_header, path, node, number, full) for number in numbers))]
+    numbers = range(1, len(_multiscales(node)[0]["datasets"]))
+    return replace(full, coarser=tuple(partial(_coarser_header, path, node, number, full) for number in numbers))
 
 
 def _is_slide_photo(path: Location) -> bool:
@@ -99,6 +106,8 @@ def _is_slide_photo(path: Location) -> bool:
 def _coarser_header(path: Location, node: dict[str, Any], number: int, full: Header) -> Header:
     """Describe a level. Some writers give all levels one scale, and then the shapes tell its voxel size."""
     header = _level_header(path, node, number)
+    # An item is placed by way of the full resolution.
+    header = replace(header, traits=full.traits)
     shape = header.array.shape
     if len(shape) != len(full.array.shape) or min(shape) < 1:
         raise UnreadableError(f"its level {number} is of shape {shape}, which is no level of {full.array.shape}")
@@ -106,11 +115,7 @@ def _coarser_header(path: Location, node: dict[str, Any], number: int, full: Hea
         return header
     factors = Level.between(full.array.shape, shape).factors
     steps = tuple(step and step * factor for step, factor in zip(full.steps, factors, strict=False))
-    terms = header.traits.terms
-    if isinstance(terms, ZarrTerms) and header.steps == full.steps:  # It counts voxels of the stated size.
-        by_axis = dict(zip(header.axes or "", factors, strict=False))
-        terms = ZarrTerms(tuple(start / by_axis.get(axis, 1) for axis, start in zip("zyx", terms.start, strict=True)))
-    return replace(header, steps=steps, traits=replace(header.traits, terms=terms))
+    return replace(header, steps=steps)
 
 
 def _level_header(path: Location, node: dict[str, Any], number: int) -> Header:

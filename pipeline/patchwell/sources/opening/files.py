@@ -14,6 +14,7 @@ from patchwell.sources.discovery import Found
 from patchwell.sources.levels import joined_at_level
 from patchwell.sources.opening.collector import Admit, Collector, Opened, read_each
 from patchwell.sources.opening.dicom_folders import DicomFolders, is_dicom
+from patchwell.sources.opening.stored_apart import files_stored_apart, read_apart
 from patchwell.sources.settling import Settling
 from patchwell.sources.stacks.joining import Joined, Joiner, join_id
 
@@ -58,6 +59,8 @@ class _PlainFiles:
         self._collector = collector
         # The paths of the files whose planes belong to an image that has been opened through another file.
         self._taken: set[str] = set()
+        # The paths of the files that are read alone, because the dataset holds their image in pieces.
+        self._apart: set[str] = set()
         # The header of each file that waits to be joined at a coarser level.
         self._coarse: dict[str, Header] = {}
 
@@ -96,7 +99,14 @@ class _PlainFiles:
         stamp = self._collector.stamp(path)
         if file.relative in self._taken:  # At a URL, files are read ahead.
             return stamp, []
-        return stamp, read_headers(path, self._collector.reading.key, self._collector.reading.level)
+        if file.relative in self._apart:
+            return stamp, read_apart(file)
+        reading = self._collector.reading
+        headers = read_headers(path, reading.key, reading.level)
+        if apart := files_stored_apart(file, headers, reading):
+            self._apart.update(apart)
+            return stamp, read_apart(file)
+        return stamp, headers
 
     def _joined_headers(self, joined: Joined) -> list[Header]:
         first = self._coarse.get(joined.files[0].relative)
