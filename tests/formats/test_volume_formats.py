@@ -10,6 +10,7 @@ import SimpleITK
 from scipy.spatial.transform import Rotation
 
 import patchwell as pw
+from patchwell.formats.arrays.raw import RawArray
 from support.formats import write_em
 from support.sources import listed, only, patch_bytes, refusal, sources, whole
 
@@ -188,3 +189,36 @@ def test_a_motive_list_beside_its_tomogram_gives_points_and_no_item(tmp_path, vo
     assert (item.id, item.spacing) == ("TS_1", (2.176,) * 3)
     assert sorted(item.points.coords.tolist()) == [[2, 3, 4], [3, 2, 1]]
     assert "pass a motive list as `points`" in refusal(tmp_path / "raw/motl.em")
+
+
+def test_an_mgz_is_not_unpacked_for_its_header(tmp_path, volume, monkeypatch):
+    nibabel.MGHImage(volume.T, AFFINE).to_filename(tmp_path / "a.mgz")
+    monkeypatch.delattr(RawArray, "decompressed_length")
+    np.testing.assert_array_equal(whole(only(tmp_path))[0], volume)
+
+
+def test_a_metaimage_without_a_spacing_keeps_its_place(tmp_path, volume):
+    header = "NDims = 3|DimSize = 6 5 4|ElementType = MET_SHORT|Offset = 1 2 3|TransformMatrix = 0 1 0 0 0 1 1 0 0|"
+    (tmp_path / "a.mha").write_bytes(f"{header}ElementDataFile = LOCAL|".replace("|", "\n").encode() + volume.tobytes())
+    corner = np.multiply(SimpleITK.ReadImage(tmp_path / "a.mha").TransformIndexToPhysicalPoint((5, 4, 3)), (-1, -1, 1))
+    np.testing.assert_allclose(nibabel.affines.apply_affine(only(tmp_path).to_world.nifti, (5, 4, 3)), corner)
+
+
+@pytest.mark.parametrize(("detached", "attached"), [(".mhd", ".mha"), (".nhdr", ".nrrd")])
+def test_a_detached_header_under_the_other_suffix_gets_a_note(tmp_path, volume, detached, attached):
+    path = tmp_path / f"a{detached}"
+    SimpleITK.WriteImage(itk_image(volume), path)
+    assert not only(path).warnings
+    source = only(path.rename(path.with_suffix(attached)))
+    np.testing.assert_array_equal(whole(source)[0], volume)
+    assert source.warnings[0].endswith(f"go unnoticed; rename the header to {detached}")
+
+
+@pytest.mark.parametrize("name", ["a.mha", "a.nhdr", "a.hdr"])
+def test_a_prediction_overlays_its_source(tmp_path, volume, name):
+    SimpleITK.WriteImage(itk_image(volume), tmp_path / name)
+    (item,) = pw.prepare(tmp_path / name, tmp_path / "out", orient="SLA")
+    pw.predict(item, lambda batch: batch, size=4, to_source=True, output=tmp_path / "scores.nii")
+    scores = nibabel.load(tmp_path / "scores.nii")
+    np.testing.assert_allclose(scores.affine, AFFINE, atol=1e-4)
+    assert np.corrcoef(scores.get_fdata().T.ravel(), volume.ravel())[0, 1] > 0.999

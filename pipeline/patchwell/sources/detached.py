@@ -20,7 +20,7 @@ def with_headers(base: Location, entries: list[str]) -> list[str]:
     return [header_of(entry) for entry in entries]
 
 
-class DataFiles:
+class DataFileIndex:
     """The data files of the headers below a folder. Each header is read once, when it is first asked about."""
 
     def __init__(self, base: Location) -> None:

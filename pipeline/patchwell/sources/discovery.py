@@ -24,7 +24,7 @@ from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.files import entries as entries_of
 from patchwell.fs.files import glob
 from patchwell.fs.paths import Location, is_local, path_below
-from patchwell.sources.detached import DataFiles, with_headers
+from patchwell.sources.detached import DataFileIndex, with_headers
 from patchwell.sources.newer_formats import is_newer, unwanted_newer_files
 
 # What lies beside images without being one, and so needs no mention.
@@ -242,17 +242,17 @@ def _choose_inputs(
 
     ids = {file.relative: file.id for file in inputs}
     left_out = unwanted_newer_files(ids, stored, file_filter.include, diagnostics)
-    data = DataFiles(base)
-    left_out |= data.paths(ids.keys() - left_out)
+    detached = DataFileIndex(base)
+    left_out |= detached.paths(ids.keys() - left_out)
     inputs = [
-        Found(base, file.relative, companions=data.names(file.relative))
+        Found(base, file.relative, companions=detached.names(file.relative))
         for file in inputs
         if file.relative not in left_out
     ]
     sidecars = [file for file in sidecars if file.relative not in left_out]
     if other_formats:
         # The voxels of a header that is left out aren't worth a note either.
-        of_any_header = data.paths(filter(is_newer, entries))
+        of_any_header = detached.paths(filter(is_newer, entries))
         other_formats = [entry for entry in other_formats if entry not in of_any_header]
 
     if not inputs:

@@ -103,13 +103,17 @@ class _ZlibStream(RawIOBase):
         return len(unpacked)
 
 
-def looks_whole(path: Location, compression: str, decompressed_length: int) -> bool:
-    """Whether a gzip or bzip2 file ends as a whole stream of this length does. If not, only a pass over it can tell."""
+def looks_whole(path: Location, compression: str, decompressed_length: int, most_extra: int = 0) -> bool:
+    """Whether a gzip or bzip2 file ends as a whole stream does that has this length, or up to `most_extra` bytes more.
+
+    If not, only a pass over it can tell.
+    """
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - _BZIP2_END_BYTES, 0))
         tail = file.read()
     if method_of(compression) == GZIP:
-        return int.from_bytes(tail[-4:], "little") == decompressed_length % 2**32
+        stated_length = int.from_bytes(tail[-4:], "little")
+        return (stated_length - decompressed_length) % 2**32 <= most_extra
     bits = int.from_bytes(tail)
     return any((bits >> (32 + padding)) % 2**48 == _BZIP2_END_MARK for padding in range(8))
 

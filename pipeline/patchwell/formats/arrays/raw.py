@@ -50,8 +50,11 @@ class RawArray:
         axis = self._row_axis()
         return (1,) * (axis + 1) + self.shape[axis + 1 :]
 
-    def check_length(self) -> None:
-        """Raise `UnreadableError` if the file is too short for the array, or would decompress to too much."""
+    def check_length(self, most_footer_bytes: int = 0) -> None:
+        """Raise `UnreadableError` if the file is too short for the array, or would decompress to too much.
+
+        A gzip stream is unpacked to find out, unless it says that it ends within `most_footer_bytes` of the array.
+        """
         needed = self.end
         held = self.path.stat().st_size
         if self.compression and needed > limits.UNPACKED_BYTES:
@@ -60,7 +63,7 @@ class RawArray:
         if held * self._most_gain() < needed:
             raise UnreadableError(f"it is cut short: the header describes {needed:,} bytes, the file holds {held:,}")
         is_stream = compressed.method_of(self.compression) in (compressed.GZIP, compressed.BZIP2)
-        if is_stream and not compressed.looks_whole(self.path, self.compression, needed):
+        if is_stream and not compressed.looks_whole(self.path, self.compression, needed, most_footer_bytes):
             held = self.decompressed_length()
             if held < needed:
                 raise UnreadableError(f"it is cut short: the header describes {needed:,} bytes, it unpacks to {held:,}")

@@ -18,6 +18,7 @@ from patchwell.formats.medical.voxel_files import DataFiles, Storage
 from patchwell.formats.signatures import Signature
 from patchwell.fs.paths import Location
 
+_DETACHED = ".mhd"
 # A long has four bytes here, on every platform.
 _TYPES = {"CHAR": "i1", "UCHAR": "u1", "SHORT": "i2", "USHORT": "u2", "INT": "i4", "UINT": "u4", "LONG": "i4"}
 _TYPES |= {"ULONG": "u4", "LONG_LONG": "i8", "ULONG_LONG": "u8", "FLOAT": "f4", "DOUBLE": "f8"}
@@ -46,13 +47,19 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
         raise UnreadableError(f"an array of shape {shape} with {channels} channels is not an image")
     axes = _AXES.ljust(ndim, "?")[:ndim][::-1]
     spacing = _numbers(fields, _SPACING, ndim)
+    if spacing is None and any(name in fields for name in (*_ORIGIN, *_DIRECTIONS)):
+        # ITK's default. Without it the image would lose its place, and a mask would not be turned to match.
+        spacing = np.ones(ndim)
     steps: tuple[float | None, ...] = () if spacing is None else tuple(abs(spacing[::-1]).tolist())
     if channels > 1:
         shape = (*shape, channels)
         axes += "c"
 
-    array = _voxels(path, fields, header_end, shape, has_channels=channels > 1)
-    warnings = voxel_files.unread_bytes(array)
+    files = _data_files(path, fields, header_end)
+    if files and files.ndim and channels > 1:  # MetaImage doesn't count the channels as an axis.
+        files = replace(files, ndim=files.ndim + 1)
+    array = _voxels(path, fields, header_end, files, shape)
+    warnings = voxel_files.unread_bytes(array) + voxel_files.unwatched_files(path, files, _DETACHED)
     slope = float(fields.get("ElementToIntensityFunctionSlope", 1))
     if slope != 1 or float(fields.get("ElementToIntensityFunctionOffset", 0)):
         warnings += ("its ElementToIntensityFunction was not applied, as in ITK",)
@@ -95,14 +102,14 @@ def _data_files(path: Location, fields: _Fields, header_end: int) -> DataFiles |
 
 
 def _data_file_names(path: Location) -> tuple[str, ...]:
-    if not path.name.lower().endswith(".mhd"):  # This spares a search from opening every attached header.
+    if not path.name.lower().endswith(_DETACHED):  # This spares a search from opening every attached header.
         return ()
     files = _data_files(path, *_read_fields(path))
     return files.names if files else ()
 
 
 def _voxels(
-    path: Location, fields: _Fields, header_end: int, shape: tuple[int, ...], *, has_channels: bool
+    path: Location, fields: _Fields, header_end: int, files: DataFiles | None, shape: tuple[int, ...]
 ) -> BlockArray:
     encoding = voxel_files.RAW
     if not _flag(fields, ("BinaryData",), default=True):
@@ -118,13 +125,10 @@ def _voxels(
         storage = replace(storage, byte_skip=voxel_files.AT_THE_END)
         start = 0
 
-    files = _data_files(path, fields, header_end)
     if files is None:
         start = start or header_end
         array = voxel_files.stored_array(path, start, shape, storage)
     else:
-        if files.ndim and has_channels:  # MetaImage doesn't count the channels as an axis.
-            files = replace(files, ndim=files.ndim + 1)
         array = voxel_files.detached_array(path, files, shape, storage, start)
     if encoding == compressed.ZLIB and (files is None or len(files.names) == 1):
         _check_stream_length(path.parent / files.names[0] if files else path, start, fields)
@@ -180,7 +184,7 @@ def _affine(fields: _Fields, millimetres: Floats, unit: str) -> Floats:
 
 FORMAT = ImageFormat(
     "MetaImage",
-    (".mha", ".mhd"),
+    (".mha", _DETACHED),
     read_headers,
     recognises=Signature((b"ObjectType", b"NDims")),
     data_files=_data_file_names,

@@ -11,6 +11,8 @@ from patchwell.formats.signatures import Signature
 from patchwell.fs.paths import Location
 
 _HEADER_BYTES = 284
+# The scan's parameters, the commands that made the file and a colour table follow the voxels.
+_MOST_FOOTER_BYTES = 2**18
 _VERSION = b"\0\0\0\1"
 # Where the header says whether its voxel size and directions are set. nibabel fills in defaults if they aren't.
 _HAS_GEOMETRY = slice(28, 30)
@@ -31,7 +33,8 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     if min(shape) < 1 or long_axis_count(shape[-3:]) < 2:
         raise UnreadableError(f"an array of shape {shape} is not an image")
     array = RawArray(path, _HEADER_BYTES, shape, fields.get_data_dtype(), compression)
-    array.check_length()
+    # A small file is quickly unpacked, and if it is cut, its last bytes too easily pass for a length.
+    array.check_length(most_footer_bytes=min(_MOST_FOOTER_BYTES, array.nbytes))
 
     has_frames = len(shape) == 4
     axes = "tzyx" if has_frames else "zyx"

@@ -18,7 +18,8 @@ from patchwell.formats.medical.voxel_files import DataFiles, Storage
 from patchwell.formats.signatures import Signature
 from patchwell.fs.paths import Location
 
-SUFFIXES = (".nrrd", ".nhdr")
+_DETACHED = ".nhdr"
+SUFFIXES = (".nrrd", _DETACHED)
 
 _SIGNATURE = Signature((b"NRRD00",))
 _ENCODINGS = {"raw": voxel_files.RAW, "hex": voxel_files.HEX}
@@ -80,7 +81,7 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
         # Going through text drops what the directions' rounding leaves in the last digits.
         steps=tuple(float(f"{abs(step):.10g}") for step in reversed(steps)),
         unit=unit,
-        warnings=voxel_files.unread_bytes(array),
+        warnings=voxel_files.unread_bytes(array) + voxel_files.unwatched_files(path, files, _DETACHED),
         traits=Traits(to_world=_to_world(fields, directions, unit), usual_unit="mm"),
     )
     return [header]
@@ -92,7 +93,7 @@ def _data_files(path: Location, fields: Fields, header_length: int) -> DataFiles
 
 
 def _data_file_names(path: Location) -> tuple[str, ...]:
-    if not path.name.lower().endswith(".nhdr"):  # This spares a search from opening every attached header.
+    if not path.name.lower().endswith(_DETACHED):  # This spares a search from opening every attached header.
         return ()
     files = _data_files(path, *read_fields(path))
     return files.names if files else ()

@@ -159,6 +159,13 @@ def detached_array(
     return arrays[0]
 
 
+def unwatched_files(header: Location, files: DataFiles | None, detached_suffix: str) -> tuple[str, ...]:
+    """Warn of data files that a search doesn't know of, since it opens only the headers with `detached_suffix`."""
+    if files and not header.name.lower().endswith(detached_suffix):
+        return (f"its voxels are in another file, whose changes go unnoticed; rename the header to {detached_suffix}",)
+    return ()
+
+
 def unread_bytes(array: BlockArray) -> tuple[str, ...]:
     """Warn of bytes behind the voxels, since a header with the wrong type or sizes has no other sign."""
     if isinstance(array, RawArray) and not array.compression and array.path.stat().st_size > array.end + len("\r\n"):
