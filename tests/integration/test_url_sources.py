@@ -27,6 +27,7 @@ from patchwell.config.recipes import read_recipe
 from patchwell.conversion.planning.plan import plan
 from patchwell.core.space.geometry import Box
 from patchwell.errors import UnsettledError
+from patchwell.formats.tiff import pages
 from patchwell.fs.paths import located
 from patchwell.fs.url import remembering
 from support.formats import FORMATS
@@ -217,6 +218,7 @@ def test_an_outage_at_any_request_is_passing_and_no_damage(name, raw, bucket, rn
             raise EndpointConnectionError(endpoint_url=f"https://host/?token={SECRET}")
 
     def attempt():
+        pages._decoder.cache_clear()  # So that every attempt makes the same requests.
         try:
             with remembering():
                 result = opened(url, axes=axes)
