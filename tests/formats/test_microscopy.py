@@ -6,6 +6,7 @@ import pickle
 import struct
 import sys
 
+import nd2
 import numpy as np
 import pytest
 from pylibCZIrw import czi
@@ -147,3 +148,44 @@ def test_a_czi_level_comes_from_its_pyramid(tmp_path, rng, factor):
     for box in [source.native.whole, *random_boxes(rng, source.native.extent, 20)]:
         np.testing.assert_array_equal(source.read(box)[0], coarse[np.newaxis][box.slices()])
     assert "levels 0 to 1" in refusal(path, level=2)
+
+
+def test_nd2_positions_are_items(formats, monkeypatch):
+    """The time points of a real file stand in for positions."""
+    path = formats / "nd2/cluster.nd2"
+    time_points = [whole(source) for source in sources(path).values()]
+    with nd2.ND2File(path) as file:
+        sizes = {axis.replace("T", "P"): length for axis, length in file.sizes.items()}
+    monkeypatch.setattr(nd2.ND2File, "sizes", sizes)
+    found = list(sources(path).values())
+    assert [source.id for source in found] == [f"cluster/position{number}" for number in range(sizes["P"])]
+    np.testing.assert_array_equal([whole(source) for source in found], time_points)
+
+
+def write_micro_manager(path, values):
+    """`values` is (t, position, y, x). Each plane follows its 13 tags, and an index says where those lie."""
+    frames, positions, height, width = values.shape
+    summary = json.dumps({"MicroManagerVersion": "2.0", "Frames": frames, "Positions": positions}).encode()
+    offsets = 200 + np.arange(frames * positions + 1) * (162 + height * width)
+    content = struct.pack("<2sH9I", b"II", 42, 200, 54773648, offsets[-1], 0, 0, 0, 0, 2355492, len(summary))
+    content = (content + summary).ljust(200)
+    index = struct.pack("<II", 3453623, frames * positions)
+    for number, (t, position) in enumerate(np.ndindex(frames, positions)):
+        tags = {254: 0, 256: width, 257: height, 258: 8, 259: 1, 262: 1, 273: offsets[number] + 162, 274: 1}
+        tags |= {277: 1, 278: height, 279: height * width, 284: 1}
+        content += struct.pack("<H", 13) + b"".join(struct.pack("<HHII", tag, 4, 1, tags[tag]) for tag in tags)
+        content += struct.pack("<HHII", 51123, 2, len(summary), 40)
+        content += struct.pack("<I", offsets[number + 1] if number + 2 < len(offsets) else 0)
+        content += values[t, position].tobytes()
+        index += struct.pack("<5I", 0, 0, t, position, offsets[number])
+    path.write_bytes(content + index + bytes(8))
+
+
+def test_micro_manager_time_points_share_their_position_s_fold(tmp_path, rng):
+    values = rng.integers(0, 256, (3, 5, 8, 12), np.uint8)
+    write_micro_manager(tmp_path / "run_MMStack.tif", values)
+    data = pw.prepare(tmp_path / "run_MMStack.tif", tmp_path / "out")
+    np.testing.assert_array_equal([item.read()[0] for item in data], values.reshape(15, 8, 12))
+    folds = np.reshape([item.fold for item in data], (3, 5))
+    assert (folds == folds[0]).all()
+    assert len(set(folds[0])) > 1

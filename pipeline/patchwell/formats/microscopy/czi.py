@@ -34,6 +34,8 @@ _PIXEL_TYPES = {
     "Bgr48": (np.uint16, 3),
     "Bgr96Float": (np.float32, 3),
 }
+# The library's zoom has 32 bits. Beyond this, their rounding may cost a region its last row.
+_MOST_FACTOR = 128
 
 # An image's coordinate along each of the dimensions that tell images apart.
 _Place = tuple[tuple[str, int], ...]
@@ -102,7 +104,8 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
         channel_names = COLOUR_NAMES.get(array.shape[-1]) or stated_names(list(map(names.get, array.planes[1])))
         traits = Traits(channel_names=channel_names)
         full = Header(array, "tczyxc", (None, None, *microns, None), "um", name, traits=traits)
-        coarser = tuple(partial(_level_header, full, array, factor) for factor in sorted(factors[place]))
+        level_factors = sorted(factor for factor in factors[place] if factor <= _MOST_FACTOR)
+        coarser = tuple(partial(_level_header, full, array, factor) for factor in level_factors)
         headers.append(replace(full, coarser=coarser))
     return headers
 

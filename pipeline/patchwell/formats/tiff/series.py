@@ -22,8 +22,9 @@ SUFFIXES = (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".tf8", *SLIDE_SUF
 
 # Pages that the file gives no meaning (Q, I) are taken as slices.
 _AXIS_LETTERS = {"X": "x", "Y": "y", "Z": "z", "Q": "z", "I": "z", "C": "c", "S": "c", "T": "t"}
-# The axes along which Micro-Manager and Zeiss LSM keep stage positions and tiles, by the kind of series.
-_POSITION_AXES = {"mmstack": "R", "lsm": "PM"}
+# The stage positions of Micro-Manager and Zeiss LSM, by the kind of series. The tiles of a scan (M) overlap, so they
+# are counted as time points are, which keeps them in one fold.
+_STAGE_LETTERS = {"mmstack": {"R": "n"}, "lsm": {"P": "n", "M": "t"}}
 _PHOTOMETRIC_TAG = 262
 _MANY_PLANES = 10**6
 
@@ -202,7 +203,7 @@ def _is_imagej_signed(tiff: Any, series: Any) -> bool:
 
 
 def _letters(series: Any) -> str:
-    letters = _AXIS_LETTERS | dict.fromkeys(_POSITION_AXES.get(series.kind, ""), "n")
+    letters = _AXIS_LETTERS | _STAGE_LETTERS.get(series.kind, {})
     return "".join(letters.get(axis, "?") for axis in series.axes.upper())
 
 

@@ -196,10 +196,15 @@ class Collector:
             traits = replace(traits, terms=shared(replace(traits.terms, spacing_is_given=True)))
         digest, file_size, _ = stamp
         size = file_size // item_count // arrays_in_file
+        # The time points of what a file calls a position are alike. One subject keeps them in one fold.
+        are_positions = counted_by == "n" and not reading.axes and not traits.subject
+        has_timed_positions = are_positions and item_count > header.array.shape[axes.index("n")]
         sources = []
         for row, indices in enumerate(np.ndindex(*counts)):
             picked = dict(zip(counting_axes, indices, strict=True))
             item_axes = tuple(picked.get(position, axis) for position, axis in enumerate(axes))
+            if has_timed_positions:
+                traits = replace(traits, subject=f"{array_id}/position{picked[axes.index('n')]}")
             source = Source(
                 id=f"{array_id}/{row:06}" if counted_by else array_id,
                 file=file,
