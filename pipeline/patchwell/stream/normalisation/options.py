@@ -61,7 +61,7 @@ def normaliser_for(
         for channel in ct_channels:
             mean[channel], std[channel], limits[channel] = _ct_figures(selection, labelled[channel])
 
-    modes = tuple(_mode_of(entry, selection) for entry in given)
+    modes = tuple(_mode_of(entry, selection, channel) for channel, entry in enumerate(given))
     mode = modes[0] if len(set(modes)) == 1 else modes
     normaliser = Normaliser(mode, ranges, mean, std, tuple(limits) if ct_channels else None)
     normaliser.measure_large_items(selection.version.images.take(selection.rows))
@@ -107,15 +107,24 @@ def _channels_with(name: str, given: list[Any]) -> list[int]:
     return [channel for channel, entry in enumerate(given) if entry == name]
 
 
-def _mode_of(entry: Any, selection: Selection) -> Mode:
+def _mode_of(entry: Any, selection: Selection, channel: int) -> Mode:
     if entry == "imagenet" or isinstance(entry, tuple):
         return "fixed"
     if entry != "auto":
         return entry  # type: ignore[no-any-return]
     # Tomograms each have an arbitrary scale of their own, while a photo's brightness and CT's units mean something.
-    if selection.ndim == 3 and not selection.version.calibrated:
+    if selection.ndim == 3 and not _is_calibrated(selection, channel):
         return "item"
     return "dataset"
+
+
+def _is_calibrated(selection: Selection, channel: int) -> bool:
+    """nnU-Net's dataset.json says which channels are CT, where not all are."""
+    version = selection.version
+    if version.calibrated or not (version.layout or "").startswith("nnU-Net"):
+        return version.calibrated
+    names = [name.casefold() for name in version.channel_names.of_item(version.ids[0]) or ()]
+    return len(set(names)) > 1 and names[channel] == "ct"
 
 
 def _warn_of_fractions(selection: Selection, given: list[Any], moments: Moments) -> None:
