@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-import patchwell as pw
+from patchwell.config.options import OPTION_FIELDS
 from patchwell.config.recipes import read_recipe
 from support.manual import PAGES, ROOT, blocks_of
 
@@ -30,4 +30,4 @@ def test_links_lead_somewhere(page):
 
 def test_every_option_is_documented():
     table = (ROOT / "docs/preparing.md").read_text()
-    assert [name for name in pw.Options.model_fields if f"`{name}`" not in table] == []
+    assert [name for name in OPTION_FIELDS if f"`{name}`" not in table] == []

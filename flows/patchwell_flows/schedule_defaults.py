@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from patchwell.config.options import Options, parse_options
+from patchwell.config.options import Options, given_names, parse_options
 from patchwell.core.messages import warn
 from patchwell.core.units import parse_seconds
 from patchwell.errors import PatchwellError
@@ -28,7 +28,7 @@ def warn_of_stored_leniency(dataset: StrPath, given: Options) -> None:
     # There may be no dataset yet. If there is a bad one, the run will say what is wrong with it.
     with suppress(PatchwellError):
         stored = Version(located(dataset)).options
-        inherited = {name: value for name, value in stored.items() if name not in given.model_fields_set}
+        inherited = {name: value for name, value in stored.items() if name not in given_names(given)}
         warn_of_leniency(inherited, origin="the dataset's last run")
 
 

@@ -78,6 +78,7 @@ def open(
     max_mapped: int | str | None = None,
     cache: StrPath | None = None,
     cache_size: int | str | None = None,
+    max_decoded: int | str | None = None,
 ) -> Dataset:
     """Open a prepared dataset.
 
@@ -91,6 +92,8 @@ def open(
             is 2 GiB, or a quarter of the memory limit if that is less.
         cache: For a URL, the folder that keeps what was fetched.
         cache_size: The bound of that folder. 0 keeps nothing. The default is the folder's present bound, or 10GB.
+        max_decoded: For a dataset prepared with `copy=False`, the most that each process keeps in memory of its
+            sources' decoded chunks. The default is 512 MiB, or a sixteenth of the memory limit if that is less.
 
     Raises:
         DatasetError: There is no dataset or no such version, or it can't be read.
@@ -108,9 +111,10 @@ def open(
     else:
         mapped_bytes = _byte_count("max_mapped", max_mapped)
     cache_bytes = None if cache_size is None else _byte_count("cache_size", cache_size)
+    decoded_bytes = usual_bound() // 4 if max_decoded is None else _byte_count("max_decoded", max_decoded)
 
     opened = Version(located(path).resolve(), version)
-    reader = VoxelReader(mapped_bytes, cache_for(opened.root, cache, cache_bytes))
+    reader = VoxelReader(mapped_bytes, cache_for(opened.root, cache, cache_bytes), decoded_bytes)
     return Dataset(Selection(opened, reader, np.arange(opened.size)))
 
 

@@ -16,6 +16,7 @@ import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 import patchwell as pw
+from patchwell.config.options import OPTION_FIELDS
 from patchwell_flows.cli.simulation import simulate_tomograms
 from support.command import call_command
 from support.processes import run_command, run_python
@@ -39,7 +40,7 @@ def test_datasets_can_be_named_by_url(folder, bucket):
 
 def test_help_has_every_option_and_loads_nothing_heavy():
     run = run_python("-X", "importtime", "-m", "patchwell_flows", "prepare", "--help")
-    assert all(f"--{name.replace('_', '-')}" in run.stdout for name in pw.Options.model_fields)
+    assert all(f"--{name.replace('_', '-')}" in run.stdout for name in OPTION_FIELDS)
     loaded = {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"numba", "dask", "prefect", "zarr"}

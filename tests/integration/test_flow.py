@@ -41,6 +41,7 @@ from prefect.settings import (
 from prefect.testing.cli import CycloptsCliRunner
 
 import patchwell as pw
+from patchwell.config.options import OPTION_FIELDS
 from patchwell.conversion.converting.blocks import Blocks
 from patchwell.errors import BusyError, UnsettledError
 from patchwell.reader.verification import verify
@@ -395,7 +396,7 @@ def test_the_printed_line_runs_and_inherits_the_stored_options(served, api, cube
     # The UI's form is made from the schema, and would send any default in it.
     schema = served.ask("deployments/name/prepare-dataset/manual")["parameter_openapi_schema"]
     fields = schema["properties"]["options"]["anyOf"][0]["properties"]
-    assert {name for name, field in fields.items() if "default" not in field} == set(pw.Options.model_fields)
+    assert {name for name, field in fields.items() if "default" not in field} == set(OPTION_FIELDS)
 
 
 @pytest.mark.parametrize("where", ["options", "source"])

@@ -44,7 +44,8 @@ def python_names():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if value is pw.Options:
-                yield from (f"{path}.{option} = {field.default!r}" for option, field in value.model_fields.items())
+                for option, field in value.model_fields.items():
+                    yield f"{path}.{field.alias or option} = {field.default!r}"
             elif inspect.isclass(value):
                 bases = ", ".join(base.__name__ for base in value.__bases__) if issubclass(value, Exception) else ""
                 yield path + (arguments_of(value) if value is pw.Augment else f": {bases}" if bases else "")

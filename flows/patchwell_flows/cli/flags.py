@@ -24,11 +24,11 @@ class CommandWithOptionFlags(TyperCommand):
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        from patchwell.config.options import Options
+        from patchwell.config.options import OPTION_FIELDS
 
-        self.params += _flags_for(Options.model_fields)
+        self.params += _flags_for(OPTION_FIELDS)
         remaining = super().parse_args(ctx, args)
-        ctx.meta[_FLAG_VALUES] = {name: ctx.params.pop(name, None) for name in Options.model_fields}
+        ctx.meta[_FLAG_VALUES] = {name: ctx.params.pop(name, None) for name in OPTION_FIELDS}
         return remaining
 
 

@@ -57,6 +57,8 @@ class Options(BaseModel):
 
     A rerun inherits the stored options that it doesn't mention. Pass `None` to put one back to its default.
 
+    The option `copy` is the attribute `copy_voxels`, since every pydantic model has a method `copy`.
+
     Each field's description says what the option does. `patchwell prepare --help` prints them all.
 
     Raises:
@@ -69,7 +71,7 @@ class Options(BaseModel):
         (96,)
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, serialize_by_alias=True)
 
     # The stored patch index.
     patch: SideList | None = Field(
@@ -238,6 +240,17 @@ class Options(BaseModel):
     )
 
     # How voxels are stored.
+    copy_voxels: bool = Field(
+        default=True,
+        alias="copy",
+        description="Store the voxels in the dataset. Without this, it holds only statistics, labels, folds and the "
+        "index, and voxels are read from the sources, which must stay as they are. Default: they are stored.",
+    )
+    pyramid: bool = Field(
+        default=False,
+        description="Add coarser OME-Zarr levels to large images and their masks, for viewers and for patches at a "
+        "coarser spacing.",
+    )
     dtype: Annotated[DTypeName, AnyCase] = Field(
         default="auto",
         description="The type to store voxels in: uint8, int8, uint16, int16, float16 or float32, keep for the "
@@ -345,10 +358,19 @@ class Options(BaseModel):
             return given
         _screen(given)
         values = dict(given)
-        for name, field in cls.model_fields.items():
+        for name, field in OPTION_FIELDS.items():
             if name in values and values[name] is None:
                 values[name] = field.default
         return values
+
+
+# By the names that users know them by.
+OPTION_FIELDS = {field.alias or name: field for name, field in Options.model_fields.items()}
+
+
+def given_names(options: Options) -> set[str]:
+    """Return the names of the options that were given, as users know them."""
+    return {Options.model_fields[name].alias or name for name in options.model_fields_set}
 
 
 def parse_options(given: Mapping[str, Any], *, none_resets: bool = False) -> Options:
@@ -429,9 +451,9 @@ def _explain(error: ValidationError, given: Mapping[str, Any]) -> str:
     lines: dict[str, str] = {}
     for detail in error.errors():
         name = str(detail["loc"][0])
-        if name in Options.model_fields:
+        if name in OPTION_FIELDS:
             cause = detail["msg"].removeprefix("Value error, ").replace("Input should", "should")
             lines.setdefault(name, f"{name}={given[name]!r:.200}: {cause}")
         else:
-            lines[name] = f"there is no option {name!r}{suggestion(name, Options.model_fields)}"
+            lines[name] = f"there is no option {name!r}{suggestion(name, OPTION_FIELDS)}"
     return "\n".join(lines.values())

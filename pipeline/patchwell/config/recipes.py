@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from patchwell.config.bounds import check_bounds
-from patchwell.config.options import Options, parse_options, with_paths_from
+from patchwell.config.options import OPTION_FIELDS, Options, parse_options, with_paths_from
 from patchwell.config.sources import ENTRY_KEYS, PlainSources, locate, plain_sources
 from patchwell.core.messages import suggestion
 from patchwell.errors import OptionError
@@ -20,7 +20,7 @@ from patchwell.fs.text import read_text
 # The keys that a recipe has beside the options.
 _PATH_KEYS = ("source", "output")
 _RUN_KEYS = (*_PATH_KEYS, "schedule", "timezone")
-_KEYS = (*Options.model_fields, *_RUN_KEYS, "sources")
+_KEYS = (*OPTION_FIELDS, *_RUN_KEYS, "sources")
 
 _MOST_BYTES = 1_000_000
 _MOST_QUOTED = 4096

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from patchwell.config.options import Options, parse_options, with_paths_from
+from patchwell.config.options import OPTION_FIELDS, Options, parse_options, with_paths_from
 from patchwell.core.messages import some, suggestion
 from patchwell.errors import OptionError
 from patchwell.fs.paths import Location, StrPath, located
@@ -149,7 +149,7 @@ def _parse_entry(entry: Mapping[str, Any], folder: StrPath, none_resets: bool) -
             raise OptionError(f"its keys must be text, not {type(key).__name__}")
         if key in ENTRY_KEYS:
             continue
-        if key in Options.model_fields:
+        if key in OPTION_FIELDS:
             raise OptionError(f"`{key}` is for the whole dataset, so give it once, outside the sources")
         hint = suggestion(key, ENTRY_KEYS) or f"; it takes {some(ENTRY_KEYS, len(ENTRY_KEYS))}"
         raise OptionError(f"a source has no key {key!r:.200}{hint}")

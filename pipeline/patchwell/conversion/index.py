@@ -22,7 +22,7 @@ from patchwell.core.progress import ProgressCallback, report_progress
 from patchwell.core.space.grid import Grid
 from patchwell.errors import DatasetError, OptionError
 from patchwell.reader.indexing import Tally, index_of, indexed_parts, tally_shard
-from patchwell.store.parts.part import Part
+from patchwell.store.parts.part import Part, damaged_parts
 from patchwell.store.tables.mask_traits import MaskTraits
 from patchwell.store.tables.patch_index import VoxelIndex
 
@@ -81,6 +81,10 @@ def _reusable_piece(plan: Plan, converted: Converted) -> tuple[Integers, VoxelIn
     for kind in _INDEXED_KINDS:
         keys = converted.places[kind].keys if kind in converted.places else 0
         is_unchanged &= previous.keys(kind)[rows] == keys
+    # A source that `verify` found changed behind an unchanged time has been measured anew under its old key.
+    images = previous.images
+    damaged = damaged_parts(plan.output) if previous.is_linked else set()
+    is_unchanged &= ~np.isin(images.part[rows], [number for number, name in enumerate(images.names) if name in damaged])
     if not is_unchanged.any():
         return None
     try:
@@ -158,7 +162,7 @@ class _PartJob:
 
 
 def _index_part(executor: Executor, job: _PartJob) -> VoxelIndex:
-    results = executor.each_number(job.tally, len(job.part.shards))
+    results = executor.each_number(job.tally, job.part.piece_count)
     working_bytes = sum(taken for _, taken in results)
     if executor.is_remote:  # The counts have only now arrived in this process.
         job.allowance.take(working_bytes)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from patchwell.core.lazy import import_extra
 from patchwell.core.space.geometry import ceil_div
+from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region
 from patchwell.formats.header import Header, UnreadableError, axis_letters, choose_array
 from patchwell.fs.paths import Location, is_local
@@ -38,7 +39,21 @@ class Hdf5Array:
 
     def read(self, region: Region) -> NDArray[Any]:
         with _open(self.path) as file:
-            return np.asarray(file[self.name][region])
+            dataset = file[self.name]
+            # A process that streams from the file has read no header, and so has yet to load any plugin.
+            _check_filters(import_extra("h5py", "hdf5"), dataset)
+            return np.asarray(dataset[region])
+
+    def as_raw(self) -> RawArray | None:
+        """Return the same array as plain values in the file, or None unless it lies there in one piece."""
+        h5py = import_extra("h5py", "hdf5")
+        with _open(self.path) as file:
+            dataset = file[self.name]
+            is_plain = dataset.id.get_type() == h5py.h5t.py_create(self.dtype)
+            if not is_plain or dataset.file != file or not dataset.id.get_storage_size():
+                return None
+            offset = dataset.id.get_offset()
+        return None if offset is None else RawArray(self.path, offset, self.shape, self.dtype)
 
 
 def read_headers(path: Location, key: str | None) -> list[Header]:

@@ -54,6 +54,12 @@ def fingerprint(path: Location, members: Sequence[str] = (), without: str = "") 
     return Stamp(digest.intdigest(), size, modified)
 
 
+def file_stamp(path: Location) -> str:
+    """Return a text that changes when one file is rewritten. Stored links hold it, so its form must never change."""
+    status = path.stat()
+    return f"{status.st_size} {_revision(status)}"
+
+
 def files_below(folder: Location, takes: Callable[[str], bool]) -> Iterator[tuple[str, FileStatus]]:
     """Yield the path below a folder and the status of each file whose own name `takes` accepts, in sorted order."""
     if is_local(folder):

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from patchwell.core.arrays import Floats, Integers
 from patchwell.core.space.geometry import Box, Triple, round_up, triple
 from patchwell.core.space.grid import Grid
+from patchwell.formats.arrays.regions import piece_shape
 from patchwell.reader.kernels.counting import PatchStarts, count_above, count_in_patches
 from patchwell.reader.voxel_reader import VoxelReader
+from patchwell.store.links.blocks import DecodedBlocks
 from patchwell.store.locations import NOWHERE, ItemLocations
 from patchwell.store.parts.image import Image
 from patchwell.store.parts.item_record import ItemFlag
@@ -28,6 +30,8 @@ from patchwell.store.tables.ragged import Ragged
 BOX_VALUES = 2**19
 # After this many values, the tallies so far are joined and progress is reported.
 _REPORTED_VALUES = 2**21
+# The boxes of a source's chunk follow each other, so few chunks need keeping.
+_DECODED_BYTES = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +87,7 @@ def tally_shard(
         report_progress: Is told the voxels read and the counts made since its last call.
         number: Which of the part's shards to read.
     """
-    reader = VoxelReader()
+    reader = VoxelReader(max_decoded=_DECODED_BYTES)
     reported = []
     unreported = []
     voxels = 0
@@ -120,6 +124,11 @@ def index_of(part: Part, rows: Integers, grid: Grid, shards: Sequence[Tally]) ->
 
 def _boxes(part: Part, extent: Triple, number: int) -> Sequence[Box]:
     """Split what an item has in a shard into boxes of whole chunks."""
+    if isinstance(part, Image) and part.links:
+        shard = part.layout.shards[number]
+        voxels = BOX_VALUES // part.storage.channels
+        piece = piece_shape(part.links.open(0, DecodedBlocks(0)).source_chunk, shard.shape, voxels)
+        return [box for chunks in shard.split(piece) for box in chunks.split(piece_shape((1, 1, 1), piece, voxels))]
     if isinstance(part, Image):
         return list(part.layout.shards[number].split(part.layout.tile(BOX_VALUES)))
     storage = part.storage

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.arrays import Integers
+from patchwell.core.space.geometry import Box, Triple, triple
 from patchwell.errors import DatasetError
 from patchwell.fs.open_files import ReadAhead, is_short_of_files
 from patchwell.reader.kernels.filling import filler_for
@@ -26,7 +27,10 @@ Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 
 # The fields of a `READ_REQUEST`, and what goes with them. There is one for each item, so it is a plain tuple for speed.
-_Request = tuple[tuple[int, ...], Coefficients, Shard]
+_Request = tuple[tuple[int, ...], Coefficients, Shard | None]
+
+# Boxes that wait in memory are gathered once they take this much, while they are still in the processor's cache.
+_MOST_HELD_BYTES = 2**20
 
 
 class ReadRequests:
@@ -45,6 +49,13 @@ class ReadRequests:
         # The kernel takes one stored type and one precision at a time.
         self._by_types = defaultdict[tuple[np.dtype[Any], np.dtype[Any]], list[_Request]](list)
         self._shards: set[Shard] = set()
+        # The arrays that requests point into.
+        self._held: list[NDArray[Any]] = []
+        self._held_bytes = 0
+
+    def box(self, number: int) -> Box:
+        """Return where one of the boxes lies in its item."""
+        return Box(triple(self._origins[number].tolist()), self._output.size_of(number))
 
     def add(
         self, shard: Shard, access: ShardAccess, boxes: range, region: ShardRegion, coefficients: Coefficients
@@ -60,12 +71,42 @@ class ReadRequests:
             if is_short_of_files(len(self._shards)):
                 self.gather()
 
+    def add_values(
+        self, values: NDArray[Any], dtype: np.dtype[Any], box: int, start: Triple, coefficients: Coefficients
+    ) -> None:
+        """Queue the (c, z, y, x) values that one box has from `start` on. The kernel reads them as `dtype`."""
+        if values.dtype != dtype or not _has_plain_rows(values):
+            values = np.array(values, dtype, order="C")
+        # To the kernel each channel is one chunk, whose rows and planes are as far apart as they lie in memory.
+        channels, depth, height, width = values.shape
+        channel_stride, plane_stride, row_stride = _strides_of(values)
+        chunk = (depth, plane_stride // row_stride, row_stride // values.itemsize)
+        chunk_bytes = depth * plane_stride
+        index = np.array([(channel * channel_stride, chunk_bytes) for channel in range(channels)], np.int64)
+        access = ShardAccess(
+            address=values.ctypes.data,
+            file=-1,
+            length=0,
+            data_bytes=(channels - 1) * channel_stride + chunk_bytes,
+            index_address=index.ctypes.data,
+            entries=channels,
+        )
+        shape = (depth, height, width)
+        fields = (*access, box, 1, channels, False, 0, *chunk, *shape, *start, *shape, *self._output.size_of(box))
+        self._by_types[dtype, coefficients.dtype].append((fields, coefficients, None))
+        self._held += [values, index]
+        self._held_bytes += values.nbytes
+        if self._held_bytes > _MOST_HELD_BYTES:
+            self.gather()
+
     def gather(self) -> None:
         """Carry out the queued reads. Raises `DatasetError` if a shard is damaged."""
         for (dtype, precision), group in self._by_types.items():
             self._gather_group(group, dtype, precision)
         self._by_types.clear()
         self._shards.clear()
+        self._held.clear()
+        self._held_bytes = 0
 
     def _gather_group(self, group: list[_Request], dtype: np.dtype[Any], precision: np.dtype[Any]) -> None:
         fields, coefficients, shards = zip(*group, strict=True)
@@ -84,6 +125,7 @@ class ReadRequests:
             )
         if failed >= 0:
             shard = shards[failed]
+            assert shard is not None  # Only a shard's index can lead nowhere.
             shard.check_length()
             raise DatasetError(f"{shard.path}: it is damaged (its index doesn't lead to a whole, readable chunk)")
 
@@ -91,3 +133,20 @@ class ReadRequests:
         if self._read_ahead is None:
             return nullcontext()
         return self._read_ahead.around(partial(ranges_of, requests, itemsize, self._origins))
+
+
+def _strides_of(values: NDArray[Any]) -> Triple:
+    """Return the bytes from one channel, plane and row to the next. NumPy's stride along an axis of 1 is arbitrary."""
+    channels, depth, height, width = values.shape
+    row = values.strides[2] if height > 1 else width * values.itemsize
+    plane = values.strides[1] if depth > 1 else height * row
+    return values.strides[0] if channels > 1 else 0, plane, row
+
+
+def _has_plain_rows(values: NDArray[Any]) -> bool:
+    """Whether (c, z, y, x) values lie in memory as a box does in a larger C-order array."""
+    _, _, height, width = values.shape
+    channel, plane, row = _strides_of(values)
+    if channel < 0 or row < width * values.itemsize or plane < height * row:
+        return False
+    return values.strides[3] == values.itemsize and plane % row == 0

@@ -52,6 +52,8 @@ class Verdict:
 def verify(path: StrPath, progress: ProgressCallback | None = None) -> Verdict:
     """Read a whole dataset, and check every stored byte against its checksum.
 
+    With `copy=False` it reads the sources, and one that has changed or is gone counts as damage.
+
     Damaged parts are marked, so that the next `prepare` rebuilds their items. Parts that the current version doesn't
     use are checked too, since a later run could adopt them. A lost root file is written anew.
 

@@ -21,6 +21,7 @@ from patchwell.fs.ranges import Span
 from patchwell.reader.cache import BlockCache
 from patchwell.reader.decoding import DecodeRequest, overlap_of
 from patchwell.reader.fetching import fetch
+from patchwell.reader.linked_reading import LinkedReader, UsedFiles
 from patchwell.reader.output_buffer import OutputBuffer
 from patchwell.reader.read_requests import UNBOUNDED, Bounds, Coefficients, ReadRequests
 from patchwell.store.parts.pack import Pack
@@ -37,6 +38,8 @@ ItemBoxes = tuple[Part, int, int, Coefficients]
 # What to do with the bytes of some ranges, once they have been read.
 _Consumer = Callable[[Iterable[bytes]], None]
 
+# Enough for a pass over an item, which reads a chunk's boxes one after another.
+_BRIEF_DECODED_BYTES = 2**26
 _MOST_SHARDS = 4096
 _FETCHED_BYTES_AT_ONCE = 2**25
 
@@ -62,23 +65,29 @@ class VoxelReader:
     Args:
         max_mapped: A shard is mapped only if the process then maps no more bytes than this. Others are read.
         cache: Where blocks of remote shards are kept.
+        max_decoded: The most bytes to keep of the decoded chunks of sources.
     """
 
-    def __init__(self, max_mapped: int = 0, cache: BlockCache | None = None) -> None:
+    def __init__(
+        self, max_mapped: int = 0, cache: BlockCache | None = None, max_decoded: int = _BRIEF_DECODED_BYTES
+    ) -> None:
         self._max_mapped = max_mapped
         self._cache = cache
+        self._max_decoded = max_decoded
+        self._sources = LinkedReader(max_mapped, max_decoded)
         # The least recently used comes first. cachetools' LRU would need a lock, which a fork could inherit while held.
         self._shards = OrderedDict[tuple[Part, int], Shard]()
         self._read_ahead = ReadAhead()
         # The tiles of one picture are often read in a row.
         self._last_picture: _Picture | None = None
 
-    def __reduce__(self) -> tuple[type["VoxelReader"], tuple[int, BlockCache | None]]:
-        return VoxelReader, (self._max_mapped, self._cache)
+    def __reduce__(self) -> tuple[type["VoxelReader"], tuple[int, BlockCache | None, int]]:
+        return VoxelReader, (self._max_mapped, self._cache, self._max_decoded)
 
     def release(self) -> None:
         """Close and unmap the shards, each as soon as no read uses it."""
         self._shards.clear()
+        self._sources = LinkedReader(self._max_mapped, self._max_decoded)
         self._last_picture = None
 
     def values(self, part: Part, row: int, box: Box) -> NDArray[np.float32]:
@@ -129,6 +138,8 @@ class VoxelReader:
         assert sum(count for _, _, count, _ in runs) == len(origins)
         in_place = ReadRequests(output, origins, bounds, self._read_ahead)
         to_decode = _RangeQueue(self._cache)
+        from_sources = ReadRequests(output, origins, bounds)
+        used_files = UsedFiles()
         stop = 0
         for part, row, count, coefficients in runs:
             storage = part.storage
@@ -137,6 +148,9 @@ class VoxelReader:
             boxes = range(stop, stop + count)
             size = output.size_of(stop)
             stop += count
+            if part.links:
+                self._sources.enqueue(from_sources, part, row, boxes, coefficients, used_files)
+                continue
             if storage.compression == "none" and is_local(part.folder):
                 for region in part.regions(row, origins[boxes.start : stop], size):
                     shard = self._shard(part, region.shard)
@@ -151,6 +165,9 @@ class VoxelReader:
                         self._enqueue(to_decode, part, row, request)
         to_decode.flush()
         in_place.gather()
+        from_sources.gather()
+        for file in used_files:  # One may have been written to while it was read.
+            file.check_stamp()
 
     def _enqueue(self, queue: "_RangeQueue", part: Part, row: int, request: DecodeRequest) -> None:
         shard = self._shard(part, request.region.shard)

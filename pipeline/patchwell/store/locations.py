@@ -13,8 +13,9 @@ from patchwell.core.units import ANGSTROMS
 from patchwell.errors import DatasetError
 from patchwell.fs import failures
 from patchwell.fs.paths import Location
-from patchwell.store.parts.image import Image
+from patchwell.store.parts.image import LINKED_IMAGE, Image
 from patchwell.store.parts.item_record import UNITS
+from patchwell.store.parts.linked import LINKED_PACK, LinkedImage, LinkedPack
 from patchwell.store.parts.pack import Pack
 from patchwell.store.parts.part import RECORD, ItemColumns, Part, part_path
 from patchwell.store.records import read_record
@@ -22,17 +23,22 @@ from patchwell.store.records import read_record
 # Stands for the part of an item that is in none, such as a missing mask.
 NOWHERE = -1
 
+_KINDS: dict[str, Callable[[str, Location, dict[str, Any]], Part]] = {
+    "image": Image,
+    "pack": Pack,
+    LINKED_IMAGE: LinkedImage,
+    LINKED_PACK: LinkedPack,
+}
+
 
 def read_part(root: Location, name: str) -> Part:
     """Open a finished part. Raises `DatasetError` if its record is missing, damaged or of an unknown kind."""
     folder = part_path(root, name)
     record = read_record(folder / RECORD)
     with failures.reading(folder / RECORD):
-        if record["kind"] == "image":
-            return Image(name, folder, record)
-        if record["kind"] == "pack":
-            return Pack(name, folder, record)
-        raise DatasetError(f"{folder}: parts of kind {record['kind']!r} need a newer Patchwell")
+        if record["kind"] not in _KINDS:
+            raise DatasetError(f"{folder}: parts of kind {record['kind']!r} need a newer Patchwell")
+        return _KINDS[record["kind"]](name, folder, record)
 
 
 def masks_in(part: Part) -> Part | None:

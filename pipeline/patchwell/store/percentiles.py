@@ -4,23 +4,31 @@ A large item has a table of quantiles, and so has a pack as a whole. Each item i
 knots. So a selection from a pack is measured from its voxels if it is small, and estimated from the knots if not.
 """
 
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.arrays import Floats, Integers
 from patchwell.core.compiled import kernel
 from patchwell.core.quantiles import Quantiles
+from patchwell.core.space.geometry import Box
 from patchwell.fs.failures import reading
+from patchwell.store.links.blocks import DecodedBlocks
+from patchwell.store.links.table import Links
 from patchwell.store.locations import ItemLocations
 from patchwell.store.parts.item_record import KNOTS
 from patchwell.store.parts.pack import Pack
 from patchwell.store.parts.part import Part
-from patchwell.store.parts.shard_files import Shard
 
 # Up to here, reading packed items is quick, and their knots would be too few to average out.
 _FEW_VALUES = 2**22
 # The resolution of an estimate from knots.
 _GRID_VALUES = 2000
+# For the chunks that linked rows share.
+_CACHED_BYTES = 2**25
 
 
 def quantiles_of(locations: ItemLocations) -> list[Quantiles]:
@@ -47,8 +55,8 @@ def _quantiles_of_rows(part: Part, rows: Integers, read_voxels: bool) -> list[Qu
     if not isinstance(part, Pack):
         return part.quantiles()
     if read_voxels:
-        shard = part.open_shard(0)
-        items = [_read_values(part, shard, row) for row in rows.tolist()]
+        stored = _linked_items(part, part.links, rows) if part.links else _stored_items(part, rows)
+        items = [_as_values(part, row, item) for row, item in zip(rows.tolist(), stored, strict=True)]
         with reading(part.folder):
             return [_quantiles_of_values(channel.astype(np.float64)) for channel in np.concatenate(items, axis=1)]
     if part.has_quantiles and len(rows) == part.rows:
@@ -58,19 +66,35 @@ def _quantiles_of_rows(part: Part, rows: Integers, read_voxels: bool) -> list[Qu
     return [_quantiles_of_knots(knots[:, channel], counts[:, channel]) for channel in range(part.storage.channels)]
 
 
-def _read_values(pack: Pack, shard: Shard, row: int) -> NDArray[np.float32]:
-    """Read a packed item whole, as (channels, voxels) in the source's units.
+def _stored_items(pack: Pack, rows: Integers) -> Iterator[NDArray[Any]]:
+    """Read packed items whole, with their channels first."""
+    shard = pack.open_shard(0)
+    for row in rows.tolist():
+        first, stop = pack.span(row)
+        if pack.storage.compression == "source":
+            yield np.moveaxis(shard.picture(shard.bytes_at(first, stop), row, pack.extent(row)), -1, 0)
+        else:
+            with reading(shard.path):
+                stored = pack.storage.unchunked(shard.chunks(shard.index[first:stop]), pack.extent(row))
+            yield stored
+
+
+def _linked_items(pack: Pack, links: Links, rows: Integers) -> Iterator[NDArray[Any]]:
+    """As `_stored_items`, from the sources."""
+    blocks = DecodedBlocks(_CACHED_BYTES)
+    open_array = lru_cache(maxsize=1)(partial(links.open, cache=blocks))
+    for row in rows.tolist():
+        number, position = links.place(row)
+        linked = open_array(number)
+        whole = Box((0, 0, 0), pack.extent(row))
+        yield linked.read(linked.region(position, whole), whole)
+
+
+def _as_values(pack: Pack, row: int, stored: NDArray[Any]) -> NDArray[np.float32]:
+    """Return an item as (channels, voxels) in the source's units.
 
     The arithmetic and its precision are those of the reader's kernel, so these are exactly the values of a sample.
     """
-    first, stop = pack.span(row)
-    if pack.storage.compression == "source":
-        picture = shard.picture(shard.bytes_at(first, stop), row, pack.extent(row))
-        stored = np.moveaxis(picture, -1, 0)
-    else:
-        with reading(shard.path):
-            stored = pack.storage.unchunked(shard.chunks(shard.index[first:stop]), pack.extent(row))
-
     centre, gain, bias = pack.to_values[row].T[:, :, None]
     with np.errstate(all="ignore"):  # Values that aren't finite are left out later.
         values = stored.astype(gain.dtype, order="C").reshape(pack.storage.channels, -1)

@@ -148,6 +148,7 @@ def _record(contents: Contents, columns: Columns) -> dict[str, Any]:
     """Return what the version says about the dataset as a whole. `Version` reads it back."""
     flags = contents.places[Kind.IMAGE].column("remarks")
     moments = StoredMoments(columns.__getitem__).of(slice(None))
+    is_linked = any(part.links for locations in contents.places.values() for part, _, _ in locations.by_part())
     sources = {"sources": [source.encode() for source in contents.sources]} if contents.sources else {}
     return {
         "items": len(contents.ids),
@@ -156,6 +157,7 @@ def _record(contents: Contents, columns: Columns) -> dict[str, Any]:
         "tables": sorted({path.partition("/")[0] for path in columns}),
         "source": contents.source,
         **sources,
+        **({"linked": True} if is_linked else {}),
         **({"regions": contents.regions} if contents.regions else {}),
         "options": contents.options,
         "reading": contents.reading,

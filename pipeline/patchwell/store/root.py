@@ -234,7 +234,7 @@ def _remove_without_record(folder: Location, record_at: str) -> None:
 
 def format_needed(record: dict[str, Any]) -> int:
     """Return the earliest format whose readers understand the version that has this record."""
-    if typed(record["reading"], dict).get("foreground") == "dark":
+    if typed(record["reading"], dict).get("foreground") == "dark" or record.get("linked"):
         return NEWEST_FORMAT
     return FORMAT if _TABLES_OF_FORMAT_2.isdisjoint(record["tables"]) else NEWEST_FORMAT
 

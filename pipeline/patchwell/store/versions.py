@@ -101,6 +101,7 @@ class Version:
             if "channel_names" in record:
                 self.channel_names = ChannelNames.decode(record["channel_names"], self.channels)
             self.calibrated = typed(record["calibrated"], bool)
+            self.is_linked = typed(record.get("linked", False), bool)
             self._tables = texts(record["tables"])
             self.source: str = record["source"]
             self.sources = tuple(map(SourceRecord.decode, record.get("sources", ())))

@@ -92,6 +92,6 @@ def array_foreground(values: NDArray[np.float32], thresholds: Floats, is_dark: b
 def _measure_index(images: ItemLocations, masks: ItemLocations | None, grid: Grid) -> VoxelIndex:
     pieces = []
     for part, items, rows in indexed_parts(images, masks):
-        tallies = [tally_shard(part, rows, grid, lambda *_: None, shard) for shard in range(len(part.shards))]
+        tallies = [tally_shard(part, rows, grid, lambda *_: None, shard) for shard in range(part.piece_count)]
         pieces.append((items, index_of(part, rows, grid, tallies)))
     return VoxelIndex.joined(pieces)

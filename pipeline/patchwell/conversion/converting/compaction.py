@@ -58,7 +58,8 @@ def _packs_to_rewrite(locations: ItemLocations) -> Iterator[list[_LiveRows]]:
     """Yield the packs that are to be rewritten, in one list for each way of storing."""
     by_storage = defaultdict(list)
     for part, _, rows in locations.by_part():
-        if isinstance(part, Pack):
+        # A linked pack has no voxels, so its unused rows cost next to nothing.
+        if isinstance(part, Pack) and not part.links:
             # Packs whose chunks differ only in shape can be joined.
             by_storage[replace(part.storage, chunk=(1, 1, 1))].append(_LiveRows(part, rows))
     for packs in by_storage.values():

@@ -11,8 +11,10 @@ from patchwell.conversion.converting.compaction import compact
 from patchwell.conversion.converting.index_size import check_index_fits
 from patchwell.conversion.converting.jobs import Job, make_jobs, readable, run_jobs
 from patchwell.conversion.converting.large_items import USUAL_PASSES, write_image
+from patchwell.conversion.converting.linking import link_image
 from patchwell.conversion.converting.mask_mapping import MaskMapping, map_masks
 from patchwell.conversion.converting.masks import write_mask
+from patchwell.conversion.converting.pyramids import with_levels
 from patchwell.conversion.converting.small_items import PackJob
 from patchwell.conversion.executors.cluster import start_workers
 from patchwell.conversion.executors.executor import Executor
@@ -25,6 +27,7 @@ from patchwell.conversion.input_errors import (
     one_error,
 )
 from patchwell.conversion.planning.carry_over import still_suitable
+from patchwell.conversion.planning.catalogue import needs_other_levels
 from patchwell.conversion.planning.index_grid import index_grid
 from patchwell.conversion.planning.items import compression_of
 from patchwell.conversion.planning.plan import Plan
@@ -33,6 +36,7 @@ from patchwell.core.diagnostics import InputError
 from patchwell.core.kinds import Kind
 from patchwell.core.messages import counted, some, warn
 from patchwell.core.progress import ProgressCallback
+from patchwell.core.space.geometry import Geometry
 from patchwell.core.space.grid import Grid
 from patchwell.core.units import parse_seconds
 from patchwell.errors import SourceError
@@ -42,6 +46,7 @@ from patchwell.sources.source import Source
 from patchwell.sources.watching import Watch, changed_error
 from patchwell.store.locations import ItemLocations, read_part
 from patchwell.store.parts.image import Image, WrittenArray, finish_image
+from patchwell.store.parts.ome import MASK
 from patchwell.store.parts.part import new_part
 
 
@@ -143,6 +148,7 @@ class _Conversion:
         items = np.flatnonzero(converted_now | carried_over)
         for kind_locations in locations.values():
             plan.catalogue.prefer(compact(plan.output, kind_locations.take(items), self._executor))
+        self._settle_levels(self._locations(converted_now, items), items)
         locations = self._locations(converted_now, items)
         return Converted(
             items=items,
@@ -154,6 +160,36 @@ class _Conversion:
             faults=errors,
             count=count,
         )
+
+    def _settle_levels(self, locations: Mapping[str, ItemLocations], items: Integers) -> None:
+        """Give new parts to the stored images whose levels aren't as `pyramid` says. Their shards are shared."""
+        plan = self._plan
+        pyramid = plan.options.pyramid
+        stale = [
+            (plan.items.ids[items[positions[0]]], part)
+            for kind in locations
+            if not Kind(kind).holds_class_ids
+            for part, positions, _ in locations[kind].by_part()
+            if isinstance(part, Image) and needs_other_levels(part, pyramid)
+        ]
+
+        def remake(job: tuple[str, Image]) -> str:
+            item_id, stored = job
+            image, mask = self._executor.once(partial(_share_with_mask, stored, plan.output, item_id, pyramid))
+            self._finish(item_id, stored.geometry(0), image, mask)
+            self._executor.progress.add(done=stored.layout.voxels)
+            return image.folder.name
+
+        if stale:
+            self._executor.progress.begin("Changing levels", sum(part.layout.voxels for _, part in stale))
+            plan.catalogue.prefer(self._executor.each_item(remake, stale))
+
+    def _finish(self, item_id: str, geometry: Geometry, image: WrittenArray, mask: WrittenArray | None) -> None:
+        """Add any levels that are asked for, and write the part's record."""
+        if self._plan.options.pyramid:
+            image = with_levels(image, geometry, self._executor)
+            mask = mask and with_levels(mask, geometry, self._executor)
+        finish_image(item_id, geometry, image, mask)
 
     def _marked(self, items: Iterable[int]) -> Booleans:
         """Return, for every planned item, whether it is among these."""
@@ -197,7 +233,7 @@ class _Conversion:
         kind = next((kind for kind in sources if not kind.lies_with_image), Kind.IMAGE)
         watch = Watch(sources.values())
         image = self._write_image(item, kind, sources.get(kind))
-        folder = image.array.folder
+        folder = image.folder
         mask = None
         if self._masks and Kind.MASK in sources:
             source = sources[Kind.MASK]
@@ -207,7 +243,7 @@ class _Conversion:
                 mask = write_mask(folder, blocks, self._masks.work[item], compression, self._executor)
         # Any later run may adopt a part that has its record, so this comes first.
         watch.check()
-        finish_image(plan.items.ids[item], plan.items.source(kind, item).geometry, image, mask)
+        self._finish(plan.items.ids[item], plan.items.source(kind, item).geometry, image, mask)
         self._finished_parts.append(folder.name)
 
     def _write_image(self, item: int, kind: Kind, source: Source | None) -> WrittenArray:
@@ -218,11 +254,15 @@ class _Conversion:
         if source is None:
             stored, _ = self._stored_images[item]
             assert isinstance(stored, Image)
-            return self._executor.once(partial(_share_image, stored, plan.output, item_id, key))
+            return self._executor.once(partial(_share_image, stored, plan.output, item_id, plan.options.pyramid))
+        folder = new_part(plan.output, item_id, key)
+        blocks = Blocks.within(plan.share, source)
         with blaming(source):
+            if not plan.options.copy_voxels:
+                return link_image(folder, blocks, key=key, options=plan.options, executor=self._executor)
             return write_image(
-                new_part(plan.output, item_id, key),
-                Blocks.within(plan.share, source),
+                folder,
+                blocks,
                 key=key,
                 compression=compression_of(source, kind, plan.options),
                 options=plan.options,
@@ -248,9 +288,17 @@ class _Conversion:
         return locations
 
 
-def _share_image(stored: Image, root: Location, item_id: str, key: int) -> WrittenArray:
+def _share_image(stored: Image, root: Location, item_id: str, pyramid: bool) -> WrittenArray:
     """Share an image with a new part. This is a task, since without links it copies. Each attempt has its own part."""
-    return stored.shared_with(new_part(root, item_id, key))
+    folder = new_part(root, item_id, int(stored.keys[0]))
+    return stored.shared_with(folder, with_levels=pyramid or stored.links is not None)
+
+
+def _share_with_mask(
+    stored: Image, root: Location, item_id: str, pyramid: bool
+) -> tuple[WrittenArray, WrittenArray | None]:
+    image = _share_image(stored, root, item_id, pyramid)
+    return image, stored.mask.shared_with(image.folder / MASK, with_levels=pyramid) if stored.mask else None
 
 
 def _check_successors(plan: Plan, converted_now: Booleans, errors: Sequence[InputError]) -> None:

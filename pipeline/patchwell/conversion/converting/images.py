@@ -37,6 +37,8 @@ def convert_image(
     Raises:
         UnreadableError: The values can't be stored as `options` asks.
     """
+    if not options.copy_voxels:
+        options = options.model_copy(update={"dtype": "keep"})
     measurement = measure(voxels, options.clip, source.traits.padding)
     stored, encoding, error = downcast(voxels.dtype, measurement.with_padding, options, store)
     statistics = ImageStatistics(

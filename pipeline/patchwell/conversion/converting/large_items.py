@@ -18,7 +18,7 @@ from patchwell.core.arrays import Floats
 from patchwell.core.space.geometry import Box
 from patchwell.fs.paths import Location
 from patchwell.store.parts.encoding import Encoding
-from patchwell.store.parts.image import ShardedArray, WrittenArray
+from patchwell.store.parts.image import ShardedArray, WrittenArray, WrittenVoxels
 from patchwell.store.parts.shards import ShardRecord
 from patchwell.store.parts.storage import Storage
 
@@ -51,7 +51,7 @@ def write_image(
         return shards, np.sum(squared_errors, axis=0)
 
     shards, record = convert_image(source, origin_of(source, key), voxels, options, write_shards)
-    return WrittenArray(attempts[-1], shards, record, voxels.quantiles())
+    return WrittenArray(WrittenVoxels(attempts[-1], shards), record, voxels.quantiles())
 
 
 def _encode_shard(array: ShardedArray, blocks: Blocks, encoding: Encoding, number: int) -> tuple[ShardRecord, Floats]:

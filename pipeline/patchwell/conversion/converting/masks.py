@@ -19,7 +19,7 @@ from patchwell.labels.masks.layers import Layered
 from patchwell.labels.masks.meanings import Meanings, look_up
 from patchwell.labels.masks.stored_codes import StoredCodes
 from patchwell.sources.source import Source
-from patchwell.store.parts.image import ShardedArray, WrittenArray
+from patchwell.store.parts.image import ShardedArray, WrittenArray, WrittenVoxels
 from patchwell.store.parts.item_record import ItemRecord, MaskIds
 from patchwell.store.parts.ome import MASK
 from patchwell.store.parts.shards import ShardRecord
@@ -88,7 +88,7 @@ def write_mask(part: Location, blocks: Blocks, work: MaskWork, compression: str,
     storage = Storage(blocks.source.geometry.ndim, 1, codes.stored.dtype, layout.chunk, compression, is_mask=True)
     array = ShardedArray(part / MASK, storage, layout)
     shards = executor.each_shard(partial(_write_shard, array, blocks, replace(codes, table=None)), layout.shards)
-    return WrittenArray(array, shards, mask_fields(blocks.source, work, codes))
+    return WrittenArray(WrittenVoxels(array, shards), mask_fields(blocks.source, work, codes))
 
 
 def _write_shard(array: ShardedArray, blocks: Blocks, codes: StoredCodes, number: int) -> ShardRecord:

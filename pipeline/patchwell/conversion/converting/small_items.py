@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from patchwell.config.options import Options
 from patchwell.conversion.converting.downcast import encode
 from patchwell.conversion.converting.images import convert_image
+from patchwell.conversion.converting.linking import link_small_items
 from patchwell.conversion.converting.masks import MaskWork, mask_fields, stored_voxels
 from patchwell.conversion.input_errors import ItemErrors
 from patchwell.conversion.planning.items import origin_of
@@ -20,6 +21,7 @@ from patchwell.conversion.statistics.pack_histogram import HISTOGRAM_BYTES, Pack
 from patchwell.conversion.statistics.whole import WholeVoxels, is_counted
 from patchwell.core.diagnostics import InputError
 from patchwell.core.progress import report_progress
+from patchwell.core.quantiles import Quantiles
 from patchwell.errors import SourceError
 from patchwell.formats.header import PIECE_BYTES, UnreadableError
 from patchwell.formats.picture import Picture
@@ -27,8 +29,11 @@ from patchwell.formats.registry import naming
 from patchwell.fs.paths import Location
 from patchwell.sources.source import Source, read_whole
 from patchwell.sources.watching import Watch, changed_error
+from patchwell.store.parts.item_record import ItemRecord
+from patchwell.store.parts.linked import LinkedPackWriter
 from patchwell.store.parts.pack import PackWriter, pack_chunk
 from patchwell.store.parts.storage import Storage
+from patchwell.store.tables.ragged import Columns
 
 # This many channels, over all the packs of a job, get a histogram. A pack without one still has its items' knots.
 _MOST_HISTOGRAMS = 4
@@ -95,8 +100,10 @@ class PackJob:
             sources = list(readable.values())
             watch = Watch(sources)
             with ExitStack() as open_files:
-                packs = _Packs(self, sources, open_files)
+                is_stored = self.options.copy_voxels or self.masks
+                packs = (_Packs if is_stored else _LinkedPacks)(self, sources, open_files)
                 read_errors = self._fill(packs, readable)
+                packs.end_reading()
                 changed = list(compress(readable, watch.changed()))
                 if not changed:
                     return PackResult(packs.finish(), errors | read_errors)
@@ -203,8 +210,11 @@ class _Packs:
         voxels = WholeVoxels(np.require(values, source.dtype, ["C", "W"]))
         store = partial(encode, voxels.values)
         stored, record = convert_image(source, origin_of(source, key), voxels, self._options, store)
-        self._writer(stored.dtype).add(record, stored if file is None else file)
+        self._add(source, record, stored, file)
         self._count(voxels, stored.dtype)
+
+    def _add(self, source: Source, record: ItemRecord, stored: NDArray[Any], file: bytes | None) -> None:
+        self._writer(stored.dtype).add(record, stored if file is None else file)
 
     def _count(self, voxels: WholeVoxels, dtype: np.dtype[Any]) -> None:
         """Add an item to the histogram of its pack, unless memory allows that pack none."""
@@ -215,10 +225,41 @@ class _Packs:
             self._histograms[dtype] = PackHistogram(voxels)
         self._histograms[dtype].add(voxels)
 
+    def end_reading(self) -> None:
+        """Take from the sources whatever else `finish` needs."""
+
     def finish(self) -> list[str]:
         """Finish every pack, and return their names."""
-        names = []
-        for dtype, writer in self._writers.items():
-            histogram = self._histograms.get(dtype)
-            names.append(writer.finish(histogram.quantiles() if histogram else ()))
-        return names
+        return [writer.finish(self._quantiles(dtype)) for dtype, writer in self._writers.items()]
+
+    def _quantiles(self, dtype: np.dtype[Any]) -> Sequence[Quantiles]:
+        histogram = self._histograms.get(dtype)
+        return histogram.quantiles() if histogram else ()
+
+
+class _LinkedPacks(_Packs):
+    """The packs of a job whose images stay in their sources."""
+
+    def __init__(self, job: PackJob, sources: Sequence[Source], open_files: ExitStack) -> None:
+        super().__init__(job, sources, open_files)
+        self._linked: dict[np.dtype[Any], tuple[LinkedPackWriter, list[Source]]] = {}
+        self._links: dict[np.dtype[Any], Columns] = {}
+
+    def _add(self, source: Source, record: ItemRecord, stored: NDArray[Any], file: bytes | None) -> None:
+        dtype = stored.dtype
+        if dtype not in self._linked:
+            self._linked[dtype] = (
+                LinkedPackWriter(self._root, replace(self._storage, dtype=dtype), len(self._shapes)),
+                [],
+            )
+        writer, sources = self._linked[dtype]
+        writer.add(record)
+        sources.append(source)
+
+    def end_reading(self) -> None:
+        self._links = {dtype: link_small_items(sources) for dtype, (_, sources) in self._linked.items()}
+
+    def finish(self) -> list[str]:
+        return [
+            writer.finish(self._links[dtype], self._quantiles(dtype)) for dtype, (writer, _) in self._linked.items()
+        ]

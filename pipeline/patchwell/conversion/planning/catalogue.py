@@ -1,6 +1,6 @@
 """The finished parts that a run can use, whether or not they were published, found by the keys of their items."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,8 @@ from patchwell.fs import files
 from patchwell.fs.failures import unless_passing
 from patchwell.fs.paths import Location
 from patchwell.store.locations import NOWHERE, ItemLocations, masks_in, read_part
+from patchwell.store.parts.image import Image
+from patchwell.store.parts.layout import halvings
 from patchwell.store.parts.pack import PACK_KEY
 from patchwell.store.parts.part import Part, damaged_parts, listed_parts
 
@@ -24,14 +26,16 @@ class Catalogue:
         keys: The keys that will be asked for. A large item's part has its key in its name, so only those with these
             keys are opened. Every pack is opened.
         preferred: The names of the parts to take an item from if several hold it.
+        pyramid: Whether images are to have levels. Those that are as wanted come before all others.
     """
 
-    def __init__(self, root: Location, keys: Integers, preferred: Collection[str]) -> None:
+    def __init__(self, root: Location, keys: Integers, preferred: Collection[str], *, pyramid: bool = False) -> None:
         self._root = root
         names = sorted(_candidates(root, keys), key=lambda name: name not in preferred)
-        parts = files.each(root, self._read_if_whole, names)
+        parts = list(filter(None, files.each(root, self._read_if_whole, names)))
+        parts.sort(key=lambda part: needs_other_levels(part, pyramid))
         # In order of preference.
-        self._parts = {part.name: part for part in parts if part}
+        self._parts = {part.name: part for part in parts}
 
     def prefer(self, names: Iterable[str]) -> None:
         """Add parts that were just finished, ahead of all others."""
@@ -73,6 +77,19 @@ class Catalogue:
             part.check()
             return part
         return None
+
+
+def needs_other_levels(part: Part, pyramid: bool) -> bool:
+    """Say whether a part has levels of its own although `pyramid` is off, or lacks those that it asks for."""
+    if not isinstance(part, Image) or part.links:
+        return False
+    return bool(part.levels) != (pyramid and bool(halvings(part.geometry(0))))
+
+
+def lacking_levels(catalogue: Catalogue, keys: Mapping[str, Integers]) -> list[Part]:
+    """Return the stored images with these keys, by kind, that have yet to get their levels."""
+    images = [catalogue.images(keys[kind]) for kind in keys if not Kind(kind).holds_class_ids]
+    return [part for locations in images for part, _, _ in locations.by_part() if needs_other_levels(part, True)]
 
 
 def _candidates(root: Location, keys: Integers) -> list[str]:

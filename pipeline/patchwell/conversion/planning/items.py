@@ -20,6 +20,7 @@ from patchwell.core.mask_reading import PLAIN
 from patchwell.core.messages import natural_order
 from patchwell.core.space.geometry import Geometry
 from patchwell.formats.arrays.views import Chosen, Reoriented, leaves
+from patchwell.formats.dicom.repeats import Regrouped
 from patchwell.formats.picture import Picture
 from patchwell.fs.paths import split_key
 from patchwell.labels.masks.layers import Layered
@@ -147,12 +148,19 @@ def is_packed(source: Source) -> bool:
     return comes_in_numbers and geometry.values <= _MOST_PACKED_VALUES
 
 
+def is_linked(kind: str, options: Options) -> bool:
+    """Say whether the voxels of this kind of array stay in their sources. Masks are labels, and are always stored."""
+    return not options.copy_voxels and kind != Kind.MASK
+
+
 def compression_of(source: Source, kind: str, options: Options) -> str:
     """Return the compression that a source is stored with.
 
     compression=source keeps a picture's own file. What has no such file gets zstd instead, and so does a mask,
     whose values are rewritten.
     """
+    if is_linked(kind, options):
+        return "none"
     if options.compression != "source":
         return options.compression
     if kind != Kind.MASK and isinstance(source.array, Picture):
@@ -190,6 +198,9 @@ def _keys(ids: Iterable[str], sources: Iterable[Source | None], kind: Kind, opti
             grid += f" {source.crop_key}"
         for chosen in leaves(source.array, Chosen):
             grid += f" chosen {chosen.axis} {chosen.positions}"
+        # The first release mixed the acquisitions of such a series, under the same id and files.
+        if any(leaves(source.array, Regrouped)):
+            grid += " regrouped"
         if holds_class_ids:
             grid += "".join(f" placed {view.describe()}" for view in leaves(source.array, Placed))
         if isinstance(source.array, Layered):
@@ -205,9 +216,12 @@ def _keys(ids: Iterable[str], sources: Iterable[Source | None], kind: Kind, opti
 
 def _options_text(kind: Kind, options: Options) -> str:
     """Describe the options that decide the voxels of every array of one kind."""
-    shaping = {"compression"}
-    if not kind.holds_class_ids:
-        shaping |= {"dtype", "max_error", "clip"}
+    if is_linked(kind, options):
+        shaping = {"copy_voxels"}
+    elif kind.holds_class_ids:
+        shaping = {"compression"}
+    else:
+        shaping = {"compression", "dtype", "max_error", "clip"}
     if kind is Kind.IMAGE and options.foreground == "dark":
         shaping.add("foreground")
     if kind is Kind.IMAGE and options.level:

@@ -11,7 +11,8 @@ from patchwell.config.options import Options
 from patchwell.config.sources import GivenSource, Sources, describe_sources, locate, parse_sources
 from patchwell.conversion.input_errors import along_with, nothing_usable, waiting_names
 from patchwell.conversion.planning.carry_over import StoredGrids, stored_grids, superseded
-from patchwell.conversion.planning.catalogue import Catalogue
+from patchwell.conversion.planning.catalogue import Catalogue, lacking_levels
+from patchwell.conversion.planning.in_place import reject_unlinkable
 from patchwell.conversion.planning.index_grid import count_patches, index_grid
 from patchwell.conversion.planning.items import NEW, Items
 from patchwell.conversion.planning.labelling.annotations import AnnotatedItems, Annotations, read_annotations
@@ -155,7 +156,7 @@ def _make_plan(
     options = sources.settings.options
     carried = sources.carried
     images = {image.id: image for image in items.sources[Kind.IMAGE] if image}
-    catalogue = _open_catalogue(output, items, previous)
+    catalogue = _open_catalogue(output, items, previous, options)
     stored = stored_grids(items, catalogue, previous, set(carried.missing))
 
     # What is known about them?
@@ -175,13 +176,15 @@ def _make_plan(
         raise _nothing_to_use(source, options, diagnostics)
     grid = _admit_index(items, usable, stored, budget)
     pending = {kind: usable & (keys != 0) & ~catalogue.holds(Kind(kind), keys) for kind, keys in items.keys.items()}
+    reject_unlinkable(items, pending, options, diagnostics)
     threads = count_threads(items, pending, budget, diagnostics)
-    # Counting the threads has rejected the items that are too large for `memory`.
+    # Those two have rejected the items that can't be read in place, or are too large for `memory`.
     usable = _usable(items, diagnostics)
     if not usable.any():
         raise _nothing_to_use(source, options, diagnostics)
     pending = {kind: flags & usable for kind, flags in pending.items()}
-    space = estimate_space(output, _pending_sources(items, pending), options, threads)
+    without_levels = lacking_levels(catalogue, items.keys) if options.pyramid else []
+    space = estimate_space(output, _pending_sources(items, pending), options, threads, without_levels)
 
     if current.name and not previous:
         diagnostics.warn("the previous version was damaged, so folds and class ids were made anew")
@@ -242,14 +245,15 @@ def _check_apart(source: Location, output: Location) -> None:
                 raise OptionError(f"{output}: OUTPUT lies inside the zarr store {folder}; choose a place outside it")
 
 
-def _open_catalogue(output: Location, items: Items, previous: Version | None) -> Catalogue:
+def _open_catalogue(output: Location, items: Items, previous: Version | None, options: Options) -> Catalogue:
     """Find the parts that hold the items, either as their sources are now or as they were stored."""
     stored_keys = [items.stored_keys(kind, previous) for kind in items.keys]
     published_parts: set[str] = set()
     if previous:
         for kind in ARRAY_KINDS:
             published_parts.update(previous.places(kind).names)
-    return Catalogue(output, np.concatenate([*items.keys.values(), *stored_keys]), preferred=published_parts)
+    keys = np.concatenate([*items.keys.values(), *stored_keys])
+    return Catalogue(output, keys, preferred=published_parts, pyramid=options.pyramid)
 
 
 def _read_annotations(
@@ -358,7 +362,7 @@ def _pending_sources(items: Items, pending: Mapping[str, Booleans]) -> dict[Kind
 
 def _check_compression(images: Mapping[str, Source], options: Options, diagnostics: Diagnostics) -> None:
     """Only a picture can be stored as the file that it is."""
-    if options.compression != "source":
+    if options.compression != "source" or not options.copy_voxels:
         return
     others = [item for item, source in images.items() if not isinstance(source.array, Picture)]
     if not others:

@@ -152,10 +152,31 @@ def _check_consistent(options: Options) -> None:
         raise OptionError("`resample` and `resize` both set the new grid; give one, and reset the other to none")
     if options.keep_aspect and not options.resize:
         raise OptionError("`keep_aspect` says how `resize` fits an item; give `resize` too, or reset `keep_aspect`")
+    if not options.copy_voxels:
+        _check_voxels_stay(options)
     if options.compression == "source" and _changes_values(options):
         raise OptionError(
             "compression=source keeps each file's bytes, which `channels`, `resample`, `resize`, `crop`, `clip` and "
             "`dtype` would change; use compression=none or zstd"
+        )
+
+
+def _check_voxels_stay(options: Options) -> None:
+    """Refuse the options that need voxels to be stored."""
+    changing = [name for name in ("resample", "resize", "orient", "crop", "clip") if getattr(options, name)]
+    if options.dtype not in ("auto", "keep"):
+        changing.append("dtype")
+    if changing:
+        names = " and ".join(f"`{name}`" for name in changing)
+        cure = "; `patches(spacing=...)` resamples as it reads" if options.resample else ""
+        raise OptionError(
+            f"copy=False reads voxels as their sources have them, and {names} would change them; "
+            f"reset that to none, or use copy=True{cure}"
+        )
+    if options.pyramid:
+        raise OptionError(
+            "copy=False stores no voxels, and so no `pyramid`, while it uses a source's own levels anyway; "
+            "use pyramid=False, or copy=True"
         )
 
 

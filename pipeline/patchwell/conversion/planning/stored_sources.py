@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from patchwell.config.options import Options
+from patchwell.config.options import Options, given_names
 from patchwell.config.sources import OWN_OPTIONS, GivenSource, id_prefix, source_name
 from patchwell.core.kinds import Kind
 from patchwell.errors import DatasetError
@@ -101,7 +101,7 @@ def stored_sources(
         if record is None:
             former = by_former_place.get(str(source.location))
             options = former.options if former else {}
-            inherited = {name: value for name, value in options.items() if name not in given.model_fields_set}
+            inherited = {name: value for name, value in options.items() if name not in given_names(given)}
             record = SourceRecord(name=source.name, source="" if is_list else previous.source, options=inherited)
         stored[source.name] = StoredSource(previous, record, shared, rows.get(source.name, ()))
     return stored

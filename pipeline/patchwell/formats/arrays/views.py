@@ -76,14 +76,18 @@ class Reoriented(View):
     def source_chunk(self) -> tuple[int, ...]:
         return self._reordered(self.inner.source_chunk)
 
-    def read(self, region: Region) -> NDArray[Any]:
+    def inner_region(self, region: Region) -> Region:
+        """Return where a region lies in the inner array."""
         spans = list(region)
         for axis, inner_axis in enumerate(self.order):
             spans[inner_axis] = region[axis]
         for axis in self.flipped:
             length = self.inner.shape[axis]
             spans[axis] = slice(length - spans[axis].stop, length - spans[axis].start)
-        values = self.inner.read(tuple(spans))
+        return tuple(spans)
+
+    def read(self, region: Region) -> NDArray[Any]:
+        values = self.inner.read(self.inner_region(region))
         if self.flipped:
             values = np.flip(values, self.flipped)
         return values.transpose(self.order) if self.order else values
@@ -104,10 +108,15 @@ class Chosen(View):
         shape = self.inner.shape
         return *shape[: self.axis], len(self.positions), *shape[self.axis + 1 :]
 
+    def inner_region(self, region: Region) -> Region:
+        """Return the region of the inner array that spans all the positions of a region."""
+        wanted = self.positions[region[self.axis]]
+        return *region[: self.axis], slice(min(wanted), max(wanted) + 1), *region[self.axis + 1 :]
+
     def read(self, region: Region) -> NDArray[Any]:
         axis = self.axis
         wanted = self.positions[region[axis]]
-        spanned = (*region[:axis], slice(min(wanted), max(wanted) + 1), *region[axis + 1 :])
+        spanned = self.inner_region(region)
         out = np.empty(region_shape(region), self.dtype)
         # What lies between the wanted positions may be much more than they are, so it is never held all at once.
         sides = piece_shape(self.inner.source_chunk, self.inner.shape, PIECE_BYTES // self.dtype.itemsize)

@@ -13,8 +13,8 @@ from patchwell.core.units import ANGSTROMS, Spacing
 from patchwell.errors import OptionError
 from patchwell.reader.output_buffer import OutputBuffer
 from patchwell.stream.augmentation.warping import Warp
-from patchwell.stream.items.item_reader import ItemReader
-from patchwell.stream.loading.warped_reading import WarpSource, read_warped
+from patchwell.stream.items.item_reader import ItemReader, PreparedReader
+from patchwell.stream.loading.warped_reading import WarpSource, nearest_finer_level, read_warped
 from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.respacing import Respacing
 
@@ -47,6 +47,13 @@ class RespacedReader:
 
         self._reader = reader
         self._to_item = Transform.scaling(steps)
+        self._read_box = reader.normalised
+        self._levels = {}
+        if isinstance(reader, PreparedReader):
+            level = nearest_finer_level(reader.image[0], np.array(self._to_item.steps))
+            if level:
+                self._read_box = partial(reader.normalised, level=level)
+                self._levels = {0: level}
         self.geometry = replace(own, extent=triple(respacing.shapes[0]), spacing=served_spacing)
         self.placement = reader.placement.of_grid(self._to_item)
         source = reader.source_grid if to_file else SourceGrid(own.extent, Transform.identity())
@@ -60,10 +67,10 @@ class RespacedReader:
         to_item = self._to_item @ Transform.scaling((1, 1, 1), box.start)
         warp = Warp(to_item.matrix, zoom=1 / np.array(to_item.steps))
         extents = np.array([self._reader.geometry.extent])
-        read_warped(WarpSource(partial(self._read, normaliser), extents, values.dtype), [warp], output)
+        read_warped(WarpSource(partial(self._read, normaliser), extents, values.dtype, self._levels), [warp], output)
         return values
 
     def _read(self, normaliser: Normaliser, patches: list[int], origins: Integers, boxes: OutputBuffer) -> None:
         for number, origin in enumerate(origins):
             box = Box(triple(origin), boxes.size_of(number))
-            boxes.values_of(number)[:] = self._reader.normalised(box, normaliser)
+            boxes.values_of(number)[:] = self._read_box(box, normaliser)

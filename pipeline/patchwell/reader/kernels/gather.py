@@ -56,7 +56,7 @@ _AS_STORED = -1
 _SEEK_END = os.SEEK_END
 _long = numba.types.int64
 _int = numba.types.intc
-_pread: Any = numba.types.ExternalFunction("pread", _long(_int, _long, _long, _long))
+pread: Any = numba.types.ExternalFunction("pread", _long(_int, _long, _long, _long))
 _lseek: Any = numba.types.ExternalFunction("lseek", _long(_int, _long, _int))
 
 
@@ -333,7 +333,7 @@ def _read_chunks(request: Any, chunk_starts: Integers, itemsize: int, scratch: N
             wanted = (stop - first) * chunk_values * itemsize
             done = 0
             while done < wanted:
-                received = _pread(request.file, address + done, wanted - done, start * itemsize + done)
+                received = pread(request.file, address + done, wanted - done, start * itemsize + done)
                 if received <= 0:
                     return False
                 done += received

@@ -10,5 +10,6 @@ same record of each item, and keep their voxels in shard files. In reading order
 - `shards` writes one shard file, and `shard_files` reads one.
 - `part`: what images and packs have in common, and how parts are named and listed.
 - `image` and `pack`: the two kinds of part, each with its reader and its writer.
+- `linked`: the same two without voxels, which `store.links` finds in the sources.
 - `ome`: the metadata that lets viewers open an image.
 """

@@ -11,6 +11,8 @@ _DEFAULT_CHUNKS = {3: (16, 16, 64), 2: (1, 64, 64)}
 _PADDING_ALLOWED = 0.05
 _SHARD_VALUES = 2**25
 _MOST_SHARD_VALUES = 2**27
+# By the number of axes, the longest side that a pyramid's last level may have.
+_COARSEST_SIDES = {3: 64, 2: 256}
 _Z, _Y, _X = range(3)
 
 
@@ -94,6 +96,27 @@ class Layout:
                 positions = range(max(start, 0) // side, min(ceil_div(start + length, side), count))
                 numbers = [number * count + position for number in numbers for position in positions]
         return numbers
+
+
+def halvings(geometry: Geometry) -> list[Triple]:
+    """Return, for each coarser level of an item's pyramid, the factor of 1 or 2 by which it shrinks z, y and x.
+
+    Only the axes with the smallest voxels are halved, so thick slices stay until the others have caught up.
+    """
+    lengths = list(geometry.shape)
+    sizes = list(geometry.spacing.sizes) if geometry.spacing else [1.0] * geometry.ndim
+    levels = []
+    while max(lengths) > _COARSEST_SIDES[geometry.ndim]:
+        axes = [axis for axis, length in enumerate(lengths) if length > 1]
+        finest = min(sizes[axis] for axis in axes)
+        factors = [1] * geometry.ndim
+        for axis in axes:
+            if sizes[axis] <= math.sqrt(2) * finest:
+                factors[axis] = 2
+                lengths[axis] = ceil_div(lengths[axis], 2)
+                sizes[axis] *= 2
+        levels.append(triple(factors))
+    return levels
 
 
 def default_chunk(shape: tuple[int, ...]) -> Triple:

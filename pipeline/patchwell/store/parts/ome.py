@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from patchwell.core.arrays import Floats
-from patchwell.core.space.geometry import triple
+from patchwell.core.space.geometry import Geometry, triple
 from patchwell.core.units import SI_NAMES, Spacing
 from patchwell.fs.files import write_file
 from patchwell.fs.paths import Location
@@ -23,6 +25,8 @@ _COLOURS = ("FF0000", "00FF00", "0000FF", "FF00FF", "00FFFF", "FFFF00")
 _WHITE = "FFFFFF"
 
 Value = TypeVar("Value")
+# The steps and the shifts of a `CoarserLevel`.
+LevelGrid = tuple[Sequence[float], Sequence[float]]
 
 
 def stored_axes(storage: Storage, channel: Value, spatial: Sequence[Value]) -> list[Value]:
@@ -36,18 +40,26 @@ def stored_axes(storage: Storage, channel: Value, spatial: Sequence[Value]) -> l
     return values
 
 
-def image_attributes(name: str, spacing: Spacing | None, ndim: int, *, has_channels: bool) -> dict[str, Any]:
-    """Return the OME attributes of an image that has one level of resolution."""
+def image_attributes(
+    name: str, spacing: Spacing | None, ndim: int, *, has_channels: bool, coarser: Sequence[LevelGrid] = ()
+) -> dict[str, Any]:
+    """Return the OME attributes of an image, with any coarser levels of resolution."""
     axes = [{"name": axis, "type": "space"} for axis in "zyx"[-ndim:]]
     if spacing and spacing.unit:
         for axis in axes:
             axis["unit"] = SI_NAMES.get(spacing.unit, spacing.unit)
-    scale = list(spacing.sizes) if spacing else [1.0] * ndim
+    sizes = np.array(spacing.sizes if spacing else [1.0] * ndim)
     if has_channels:
         axes.insert(0, {"name": "c", "type": "channel"})
-        scale.insert(0, 1.0)
-    level = {"path": LEVEL, "coordinateTransformations": [{"type": "scale", "scale": scale}]}
-    return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": [level]}]}
+    datasets = []
+    for number, (steps, shifts) in enumerate([((1, 1, 1), (0, 0, 0)), *coarser]):
+        scale = (sizes * steps[-ndim:]).tolist()
+        transformations = [{"type": "scale", "scale": [1.0] * has_channels + scale}]
+        if any(shifts):
+            translation = (sizes * shifts[-ndim:]).tolist()
+            transformations.append({"type": "translation", "translation": [0.0] * has_channels + translation})
+        datasets.append({"path": str(number), "coordinateTransformations": transformations})
+    return {"version": "0.5", "multiscales": [{"name": name, "axes": axes, "datasets": datasets}]}
 
 
 def display_attributes(levels: Floats, shape: Sequence[int]) -> dict[str, Any]:
@@ -84,10 +96,8 @@ def _window(least: float, black: float, white: float, greatest: float) -> dict[s
     return {"min": least, "start": black, "end": white, "max": greatest}
 
 
-def write_image_metadata(
-    folder: Location, *, name: str, spacing: Spacing | None, layout: Layout, storage: Storage, levels: Floats | None
-) -> None:
-    """Write the metadata of an image or of its mask. `levels` is as for `display_attributes`, and None for a mask."""
+def write_array_metadata(folder: Location, layout: Layout, storage: Storage) -> None:
+    """Write the metadata of the array that holds one level of an image or of its mask."""
     metadata = array_metadata(
         stored_axes(storage, storage.channels, layout.extent),
         storage.dtype,
@@ -95,10 +105,17 @@ def write_image_metadata(
         storage.codec(stored_axes(storage, 1, layout.chunk)),
         dimension_names=stored_axes(storage, "c", "zyx"),
     )
-    write_file(folder / LEVEL / METADATA, metadata)
-    ome = image_attributes(name, spacing, storage.ndim, has_channels=storage.channels > 1)
-    if levels is not None:
-        ome |= display_attributes(levels, layout.extent[-storage.ndim :])
+    write_file(folder / METADATA, metadata)
+
+
+def write_image_metadata(
+    folder: Location, geometry: Geometry, *, name: str, coarser: Sequence[LevelGrid], contrast: Floats | None
+) -> None:
+    """Write the metadata of an image or of its mask. `contrast` is for `display_attributes`, and None for a mask."""
+    has_channels = contrast is not None and len(contrast) > 1
+    ome = image_attributes(name, geometry.spacing, geometry.ndim, has_channels=has_channels, coarser=coarser)
+    if contrast is not None:
+        ome |= display_attributes(contrast, geometry.shape)
     else:
         ome["image-label"] = {"source": {"image": "../../"}}
         write_group(folder.parent, {"ome": {"version": "0.5", "labels": [folder.name]}})

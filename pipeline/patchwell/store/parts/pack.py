@@ -22,7 +22,7 @@ from patchwell.store.parts.shard_files import Shard
 from patchwell.store.parts.shards import ShardWriter
 from patchwell.store.parts.storage import Storage
 from patchwell.store.records import METADATA, write_group
-from patchwell.store.tables.ragged import Ragged
+from patchwell.store.tables.ragged import Columns, Ragged
 
 # A pack has a key for each row, so its name has this in place of one.
 PACK_KEY = 0
@@ -53,13 +53,14 @@ class Pack(Part):
 
     def __init__(self, name: str, folder: Location, record: dict[str, Any]) -> None:
         super().__init__(name, folder, record)
-        if len(self.shards) != 1:
+        if len(self.shards) != (0 if self.links else 1):
             raise ValueError("a pack has one shard")
         self.has_quantiles = typed(record["has_quantiles"], bool)
         self._field_names = texts(record["fields"])
         # A pack that an older release wrote lacks this attribute.
         self._optional_field_names = texts(record.get("optional_fields", []))
-        self._shard_path = folder / LEVEL / chunk_key([0] * whole(record["axes"], 1, len("nczyx")))
+        if not self.links:
+            self._shard_path = folder / LEVEL / chunk_key([0] * whole(record["axes"], 1, len("nczyx")))
 
     def _read_column(self, name: str) -> NDArray[Any]:
         return read_array(self.folder / RECORD / name)
@@ -114,16 +115,57 @@ class Pack(Part):
         return [ShardRegion(0, self.column("start").item(row), extent, (0, 0, 0), extent)]
 
     def check(self) -> None:
-        self.open_shard(0)
-        self.column("start")
+        self._check_array()
         for name in [*self._field_names, *self._optional_field_names]:
             self._checked_column(name)
-        self._check_metadata()
         if self.storage.is_mask:
             self.mask_ids(0)
             self.code_table(0)
         if self.has_quantiles:
             self.quantiles()
+
+    def _check_array(self) -> None:
+        self.open_shard(0)
+        self.column("start")
+        self._check_metadata()
+
+
+class PackFields:
+    """Collects the records of up to `capacity` items, as a column for each field."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._rows = 0
+        self._columns: Columns = {}
+        self._optional_columns: Columns = {}
+
+    def add(self, record: ItemRecord) -> None:
+        """Add an item's fields."""
+        self._set_row(self._columns, record.fields)
+        self._set_row(self._optional_columns, record.optional_fields)
+        self._rows += 1
+
+    def _set_row(self, columns: Columns, fields: Fields) -> None:
+        """Fill in one item's values. A column is made only once an item has a value for it."""
+        for name, value in fields.items():
+            if value is None:
+                continue
+            if name not in columns:
+                columns[name] = np.zeros((self._capacity, *np.shape(value)), np.asarray(value).dtype)
+            columns[name][self._rows] = value
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the attributes by which a pack's record names the columns."""
+        attributes = {"fields": list(self._columns)}
+        if self._optional_columns:
+            attributes["optional_fields"] = list(self._optional_columns)
+        return attributes
+
+    def write(self, folder: Location, others: Columns) -> None:
+        """Write the columns, along with some others."""
+        columns = {name: column[: self._rows] for name, column in (self._columns | self._optional_columns).items()}
+        columns |= others
+        files.each(folder, lambda name: write_array(folder / name, columns[name]), columns)
 
 
 @dataclass(frozen=True)
@@ -150,10 +192,8 @@ class PackWriter:
     def __init__(self, root: Location, storage: Storage, shapes: NDArray[np.int64]) -> None:
         self.folder = new_part(root, "pack", PACK_KEY)
         self.storage = storage
-        self._capacity = len(shapes)
         self._common_shape = _common_shape(shapes)
-        self._columns: dict[str, NDArray[Any]] = {}
-        self._optional_columns: dict[str, NDArray[Any]] = {}
+        self._fields = PackFields(len(shapes))
         self._mask_ids: list[MaskIds] = []
         self._code_rows: list[Integers] = []
         self._index = bytearray()
@@ -171,9 +211,7 @@ class PackWriter:
 
     def add(self, record: ItemRecord, content: NDArray[Any] | bytes) -> None:
         """Add an item. `content` is its (c, z, y, x) values as they are to be stored, or its picture file."""
-        row = self._rows
-        self._set_row(self._columns, row, record.fields)
-        self._set_row(self._optional_columns, row, record.optional_fields)
+        self._fields.add(record)
         if record.mask_ids:
             self._mask_ids.append(record.mask_ids)
             self._code_rows.append(record.codes.rows if record.codes else _NO_CODES)
@@ -186,15 +224,6 @@ class PackWriter:
         for piece in pieces:
             self._index += self._shard.add_chunks(self.storage.chunked(piece)).data
         self._starts.append(len(self._index) // _ENTRY_BYTES)
-
-    def _set_row(self, columns: dict[str, NDArray[Any]], row: int, fields: Fields) -> None:
-        """Fill in one item's values. A column is made only once an item has a value for it."""
-        for name, value in fields.items():
-            if value is None:
-                continue
-            if name not in columns:
-                columns[name] = np.zeros((self._capacity, *np.shape(value)), np.asarray(value).dtype)
-            columns[name][row] = value
 
     def copy(self, pack: Pack, shard: Shard, row: int) -> None:
         """Add an item of another pack. That pack must be stored alike, except for the shape of its chunks."""
@@ -216,11 +245,9 @@ class PackWriter:
             "kind": "pack",
             **array_attributes(self.storage, [shard]),
             "axes": len(form.shape),
-            "fields": list(self._columns),
+            **self._fields.attributes(),
             "has_quantiles": bool(quantiles),
         }
-        if self._optional_columns:
-            record["optional_fields"] = list(self._optional_columns)
         if any(map(len, self._code_rows)):
             record["has_codes"] = True
         finish_part(self.folder, record, quantiles)
@@ -234,8 +261,7 @@ class PackWriter:
         write_group(self.folder)
 
     def _write_columns(self) -> None:
-        columns = {name: column[: self._rows] for name, column in (self._columns | self._optional_columns).items()}
-        columns["start"] = np.array(self._starts)
+        columns = {"start": np.array(self._starts)}
         if self.storage.is_mask:
             write_group(self.folder / RECORD / _MAPPING)
             lengths = [len(mask.ids) for mask in self._mask_ids]
@@ -246,7 +272,7 @@ class PackWriter:
             write_group(self.folder / RECORD / _CODES)
             code_tables = Ragged.of(list(map(len, self._code_rows)), rows=np.concatenate(self._code_rows))
             columns |= code_tables.as_table(_CODES)
-        files.each(self.folder, lambda name: write_array(self.folder / RECORD / name, columns[name]), columns)
+        self._fields.write(self.folder / RECORD, columns)
 
     def _array_form(self) -> _ArrayForm:
         """Describe the array that the items added so far make up."""

@@ -21,6 +21,7 @@ from patchwell.fs import failures, files
 from patchwell.fs.paths import Location
 from patchwell.store.arrays import read_array, write_array
 from patchwell.store.forms import Form, typed
+from patchwell.store.links.table import Links
 from patchwell.store.parts.code_table import CodeTable
 from patchwell.store.parts.encoding import Encoding
 from patchwell.store.parts.item_record import FIELD_FORMS, MaskIds, stored_spacing
@@ -47,6 +48,15 @@ class ShardRegion(NamedTuple):
     # Where it lies in the item.
     start: Triple
     shape: Triple
+
+
+class CoarserLevel(NamedTuple):
+    """An item at a coarser resolution. Along z, y and x, voxel `i` lies at the item's coordinate `i * step + shift`."""
+
+    # Its numbers mean what the item's own do.
+    part: "Part"
+    steps: Floats
+    shifts: Floats
 
 
 class ItemColumns(ABC):
@@ -135,7 +145,12 @@ class Part(ItemColumns):
         storage: How its chunks are kept.
         shards: The length and checksum of each of its shard files.
         has_codes: Whether any of its masks has a `code_table`.
+        links: Where its items' voxels lie in their sources, if it has none of its own. It then has no `shards`.
+        levels: The coarser resolutions of its one item, from fine to coarse.
     """
+
+    links: Links | None = None
+    levels: Sequence[CoarserLevel] = ()
 
     def __init__(self, name: str, folder: Location, record: dict[str, Any]) -> None:
         self.name = name
@@ -223,8 +238,8 @@ class Part(ItemColumns):
             if shard.checksum(report_progress) != record.xxh3:
                 raise DatasetError(f"{shard.path}: it is damaged (its checksum doesn't match)")
 
-    def _check_metadata(self) -> None:
-        for folder in (self.folder, self.folder / LEVEL):
+    def _check_metadata(self, array: str = LEVEL) -> None:
+        for folder in (self.folder, self.folder / array):
             if not files.size_of(folder / METADATA):
                 raise DatasetError(f"{folder}: it is damaged (it has no {METADATA})")
 
@@ -234,9 +249,14 @@ class Part(ItemColumns):
         return len(self.keys)
 
     @property
+    def piece_count(self) -> int:
+        """How many tasks it takes to go through its voxels: one for each shard that it has, or would have."""
+        return 1
+
+    @property
     def stored_bytes(self) -> int:
-        """The size of its shard files."""
-        return sum(shard.length for shard in self.shards)
+        """The size of its shard files, with those of its levels."""
+        return sum(shard.length for shard in self.shards) + sum(level.part.stored_bytes for level in self.levels)
 
     def extent(self, row: int) -> Triple:
         """Return an item's (z, y, x) shape. An image is one plane deep."""
@@ -326,6 +346,11 @@ def finish_part(folder: Location, record: dict[str, Any], quantiles: Sequence[Qu
         ]
         write_array(folder / RECORD / "quantiles", np.concatenate(knots))
     finish_tree(folder, RECORD, record)
+
+
+def links_folder(part: Location, level: int) -> Location:
+    """Return where a part keeps the links of one level of resolution."""
+    return part / RECORD / "links" / str(level)
 
 
 def new_part(root: Location, label: str, key: int) -> Location:

@@ -103,7 +103,8 @@ class Item(BaseItem):
     def zarr_path(self) -> str:
         """The path of the item's OME-Zarr image, or of the pack that holds it, for other zarr readers.
 
-        In both, a voxel's value is the stored number times `scale`, plus `offset`.
+        In both, a voxel's value is the stored number times `scale`, plus `offset`. With `copy=False`, neither holds
+        any voxels.
         """
         part, _ = self._reader.image
         return str(part.folder)

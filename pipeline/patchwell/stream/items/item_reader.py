@@ -20,6 +20,7 @@ from patchwell.core.space.transform import SourceGrid, Transform
 from patchwell.core.statistics import Stats
 from patchwell.errors import OptionError
 from patchwell.fs.paths import is_local
+from patchwell.store.parts.part import CoarserLevel
 from patchwell.store.tables.mask_traits import MaskFlag
 from patchwell.stream.normalisation.normaliser import Normaliser, Place
 from patchwell.stream.normalisation.options import normaliser_for
@@ -172,7 +173,7 @@ class PreparedReader(ItemReader):
     def is_read_in_place(self) -> bool:
         """Whether a box of its image is read with nothing to fetch or to decode."""
         part, _ = self.image
-        return part.storage.compression == "none" and is_local(part.folder)
+        return part.storage.compression == "none" and is_local(part.folder) and not part.links
 
     def location(self, kind: Kind) -> Place:
         """Return the part and row of the item's image, mask or paired image. Raises `OptionError` if it has none."""
@@ -206,11 +207,13 @@ class PreparedReader(ItemReader):
             return self.selection.reader.class_ids(part, row, box)[np.newaxis]
         return self.selection.reader.values(part, row, box)
 
-    def normalised(self, box: Box, normaliser: Normaliser) -> NDArray[np.float32]:
+    def normalised(self, box: Box, normaliser: Normaliser, level: CoarserLevel | None = None) -> NDArray[np.float32]:
+        """As `ItemReader.normalised`. With one of the image's levels, the box is of that level's voxels."""
         part, row = self.image
         channels = self.geometry.channels * normaliser.windows
         values = np.zeros((channels, *box.shape), np.float32)
-        self.selection.reader.read_box(part, row, normaliser.coefficients(self.image), box, values, normaliser.bounds)
+        coefficients = normaliser.coefficients(self.image)
+        self.selection.reader.read_box(level.part if level else part, row, coefficients, box, values, normaliser.bounds)
         normaliser.finish(values, self.image)
         if not part.all_finite[row]:
             np.copyto(values, 0, where=~np.isfinite(values))

@@ -12,15 +12,17 @@ from numpy.typing import DTypeLike, NDArray
 from patchwell.core.arrays import Booleans, Floats, Integers
 from patchwell.core.kinds import Kind
 from patchwell.core.lazy import lazy_property
+from patchwell.core.space.points import with_z
 from patchwell.reader.kernels.slabs import clear
 from patchwell.reader.output_buffer import OutputBuffer
 from patchwell.reader.read_requests import UNBOUNDED, Bounds, Coefficients
 from patchwell.reader.voxel_reader import AS_STORED
 from patchwell.store.locations import NOWHERE, ItemLocations
 from patchwell.store.parts.code_table import CodeTable
+from patchwell.store.parts.part import CoarserLevel
 from patchwell.store.tables.mask_traits import MaskFlag
 from patchwell.stream.loading.patch_boxes import PatchBoxes
-from patchwell.stream.loading.warped_reading import WarpSource, read_warped
+from patchwell.stream.loading.warped_reading import WarpSource, nearest_finer_level, read_warped
 from patchwell.stream.normalisation.normaliser import Normaliser, Place
 from patchwell.stream.targets.mask_kernels import look_up
 
@@ -93,8 +95,9 @@ class PatchRequest(PatchBoxes):
                 _zero_non_finite(array[patch])
 
         if self.warps:
-            read = partial(self._read_values, normaliser, places, statistics_of, coefficients)
-            read_warped(WarpSource(read, self.extents, array.dtype), self.warps, output)
+            levels = self._levels(places)
+            read = partial(self._read_values, normaliser, places, levels, statistics_of, coefficients)
+            read_warped(WarpSource(read, self.extents, array.dtype, levels), self.warps, output)
         return array
 
     @lazy_property
@@ -116,8 +119,9 @@ class PatchRequest(PatchBoxes):
         self._copy(places, [AS_STORED] * len(places), output, UNBOUNDED)
 
         if self.warps:
-            source = WarpSource(partial(self._read_codes, places), self.extents, self._code_type(places))
-            read_warped(source, self.warps, output)
+            levels = self._levels(places)
+            read = partial(self._read_codes, places, levels)
+            read_warped(WarpSource(read, self.extents, self._code_type(places), levels), self.warps, output)
         return array
 
     def zeros_and_units(self, normaliser: Normaliser) -> tuple[Floats, Floats]:
@@ -144,21 +148,38 @@ class PatchRequest(PatchBoxes):
                 list(compress(runs, self._is_copied)), self.corners[self._is_copied], copied, bounds
             )
 
+    def _levels(self, places: list[Place]) -> dict[int, CoarserLevel]:
+        """The level to read each patch from, for those whose `spacing` is coarse enough for one."""
+        respacing = self.selection.respacing
+        if respacing is None:
+            return {}
+        levels = {}
+        for patch, warp in self.warped:
+            part, _ = places[patch]
+            if part.levels:
+                # Augmentation may zoom in, and then needs finer voxels than `spacing` does.
+                steps = np.minimum(with_z(respacing.steps[self.items[patch : patch + 1]], 1)[0], 1 / warp.zoom)
+                if level := nearest_finer_level(part, steps):
+                    levels[patch] = level
+        return levels
+
     def _read_values(
         self,
         normaliser: Normaliser,
         places: list[Place],
+        levels: dict[int, CoarserLevel],
         statistics_of: Sequence[Place | None],
         coefficients: list[Coefficients],
         patches: list[int],
         origins: Integers,
         boxes: OutputBuffer,
     ) -> None:
-        runs = [(*places[patch], 1, coefficients[patch]) for patch in patches]
+        runs = [(*_place_to_read(places, levels, patch), 1, coefficients[patch]) for patch in patches]
         self.selection.reader.read(runs, origins, boxes, normaliser.bounds)
-        for box, (part, row, _, _) in enumerate(runs):
+        for box, patch in enumerate(patches):
+            part, row = places[patch]
             if normaliser.needs_finishing:
-                normaliser.finish(boxes.values_of(box), (part, row), statistics_of[patches[box]])
+                normaliser.finish(boxes.values_of(box), (part, row), statistics_of[patch])
             if not part.all_finite[row]:
                 _zero_non_finite(boxes.values_of(box))
 
@@ -167,9 +188,17 @@ class PatchRequest(PatchBoxes):
         sizes = [table.size for part, row in places if (table := part.code_table(row))]
         return np.min_scalar_type(max([1, len(self.selection.version.classes), *sizes]) - 1)
 
-    def _read_codes(self, places: list[Place], patches: list[int], origins: Integers, boxes: OutputBuffer) -> None:
+    def _read_codes(
+        self,
+        places: list[Place],
+        levels: dict[int, CoarserLevel],
+        patches: list[int],
+        origins: Integers,
+        boxes: OutputBuffer,
+    ) -> None:
         boxes.flat.fill(0)  # A mask's empty chunks aren't stored.
-        self.selection.reader.read([(*places[patch], 1, AS_STORED) for patch in patches], origins, boxes)
+        runs = [(*_place_to_read(places, levels, patch), 1, AS_STORED) for patch in patches]
+        self.selection.reader.read(runs, origins, boxes)
 
     @lazy_property
     def _run_starts(self) -> Integers:
@@ -182,6 +211,10 @@ class PatchRequest(PatchBoxes):
     def _run_lengths(self) -> list[int]:
         stops = np.append(self._run_starts[1:], len(self.rows))
         return list((stops - self._run_starts).tolist())
+
+
+def _place_to_read(places: list[Place], levels: dict[int, CoarserLevel], patch: int) -> Place:
+    return (levels[patch].part, 0) if patch in levels else places[patch]
 
 
 def _zero_non_finite(values: NDArray[Any]) -> None:

@@ -1,15 +1,16 @@
 """Reading warped patches: the boxes that they need go into scratch memory, and are interpolated from there."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.core.arrays import Integers
+from patchwell.core.arrays import Floats, Integers
 from patchwell.core.space.geometry import Box, Triple, triple
 from patchwell.reader.output_buffer import OutputBuffer
+from patchwell.store.parts.part import CoarserLevel, Part
 from patchwell.stream.augmentation.kernels.blocks import BLOCK, fill_blocks, find_boxes
 from patchwell.stream.augmentation.warping import Warp
 from patchwell.stream.loading.buffer_pool import scratch
@@ -23,6 +24,8 @@ _MOST_BOX_VALUES = 2**23
 _GROUP_VALUES = 2**21
 # The kernel's coordinates are float32, and this keeps them right to 0.0001 voxels.
 _LONGEST_BLOCK = 1024
+# A level that is coarser than wanted by no more than this still counts as fine enough, since shapes are rounded.
+_LEVEL_SLACK = 1.01
 
 _NO_KNOTS = (np.empty((0, 0, 3, 0), np.float32), np.empty(0))
 
@@ -35,12 +38,23 @@ class WarpSource:
     # The (z, y, x) shape of each patch's item.
     extents: Integers
     dtype: np.dtype[Any]
+    # For the patches that are read from a coarser level, that level. `read` is then given its voxels.
+    levels: Mapping[int, CoarserLevel]
+
+
+def nearest_finer_level(part: Part, steps: Floats) -> CoarserLevel | None:
+    """Return the coarsest of an item's levels that is as fine as these (z, y, x) steps along every axis, if any."""
+    limits = np.maximum(steps, 1) * _LEVEL_SLACK
+    return next((level for level in reversed(part.levels) if (level.steps <= limits).all()), None)
 
 
 def read_warped(source: WarpSource, warps: Sequence[Warp | None], output: OutputBuffer) -> None:
     """Write the patches that have a warp. What lies beyond their items is 0."""
     channels = output.channels
-    blocks = _small_blocks(_whole_blocks(warps, source.extents, output), channels, source.dtype == np.float32)
+    blocks = _whole_blocks(warps, source.extents, output)
+    if source.levels:
+        _lead_to_levels(blocks, source.levels)
+    blocks = _small_blocks(blocks, channels, source.dtype == np.float32)
     for group, lengths in _groups(blocks, channels, warps):
         values = scratch("boxes", sum(lengths) + 1, source.dtype)
         boxes = OutputBuffer.packed(values[:-1], channels, list(map(triple, group["box_sides"].tolist())))
@@ -69,8 +83,23 @@ def _whole_blocks(warps: Sequence[Warp | None], extents: Integers, output: Outpu
     blocks["zoom"] = [warp.zoom for warp in taken]
     blocks["reach"] = [warp.elastic.reach if warp.elastic else (0, 0, 0) for warp in taken]
     blocks["extent"] = extents[patches]
+    # An item reaches half a voxel beyond the centres of its outermost voxels.
+    blocks["edges"][:, 0] = -0.5
+    blocks["edges"][:, 1] = extents[patches] - 0.5
     blocks["strides"] = output.strides[patches]
     return blocks
+
+
+def _lead_to_levels(blocks: NDArray[Any], levels: Mapping[int, CoarserLevel]) -> None:
+    """Count in the voxels of each block's level. The item's edges stay where they are, wherever the level's lie."""
+    for block in blocks:
+        level = levels.get(int(block["patch"]))
+        if level:
+            block["matrix"][:, 3] -= level.shifts
+            block["matrix"] /= level.steps[:, None]
+            block["zoom"] *= level.steps
+            block["edges"] = (block["edges"] - level.shifts) / level.steps
+            block["extent"] = level.part.extent(0)
 
 
 def _small_blocks(blocks: NDArray[Any], channels: int, smooths: bool) -> NDArray[Any]:
@@ -117,7 +146,7 @@ def _fill(
     warp = warps[block["patch"]]
     knots, knot_places = _NO_KNOTS
     if warp and warp.elastic:
-        to_box = warp.matrix[:3, :3] / block["step"][:, None]
+        to_box = block["matrix"][:, :3] / block["step"][:, None]
         knots, knot_places = warp.elastic.for_block(Box(triple(block["start"]), triple(block["size"])), to_box)
     # Only a box that is smoothed touches these pages.
     spares = scratch("spare", 2 * (longest_box + 1), np.float32).reshape(2, -1)

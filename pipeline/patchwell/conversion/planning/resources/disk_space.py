@@ -1,5 +1,6 @@
 """How much disk space a run will take, and whether there is that much."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,16 @@ import numpy as np
 
 from patchwell.config.options import Options
 from patchwell.conversion.converting.scratch import streams_of
-from patchwell.conversion.planning.items import compression_of
+from patchwell.conversion.planning.items import compression_of, is_linked, is_packed
 from patchwell.core.kinds import Kind
+from patchwell.core.space.geometry import Geometry
 from patchwell.core.units import format_bytes
 from patchwell.errors import DatasetError
 from patchwell.fs import files
 from patchwell.fs.paths import Location, is_local
 from patchwell.sources.source import Source
+from patchwell.store.parts.layout import halvings
+from patchwell.store.parts.part import Part
 
 # zstd rarely gains more than this on images, so a run that is short of space by more is refused.
 _BEST_ZSTD_GAIN = 4
@@ -66,14 +70,25 @@ class Space:
             raise DatasetError(f"{output}: {self.shortage}")
 
 
-def estimate_space(output: Location, pending: Mapping[Kind, Sequence[Source]], options: Options, threads: int) -> Space:
-    """Estimate what converting these sources takes."""
-    likely = 0
-    least = 0
+def estimate_space(
+    output: Location,
+    pending: Mapping[Kind, Sequence[Source]],
+    options: Options,
+    threads: int,
+    without_levels: Sequence[Part] = (),
+) -> Space:
+    """Estimate what converting these sources takes, and adding levels to some stored images."""
+    likely = sum(int(part.stored_bytes * _levels_share(part.geometry(0))) for part in without_levels)
+    least = likely
     for kind, sources in pending.items():
         holds_class_ids = kind.holds_class_ids
         for source in sources:
+            if is_linked(kind, options):
+                likely += source.geometry.channels * _STATISTICS_BYTES
+                continue
             size = plain_bytes(source, kind, options)
+            if options.pyramid and not is_packed(source):
+                size += int(size * _levels_share(source.geometry))
             compression = compression_of(source, kind, options)
             if not holds_class_ids:
                 likely += size
@@ -97,6 +112,12 @@ def estimate_space(output: Location, pending: Mapping[Kind, Sequence[Source]], o
     )
 
 
+def _levels_share(geometry: Geometry) -> float:
+    """Return the size of an item's coarser levels, as a fraction of its own."""
+    shrinkages = np.cumprod([math.prod(factors) for factors in halvings(geometry)])
+    return float((1 / shrinkages).sum())
+
+
 def plain_bytes(source: Source, kind: str, options: Options) -> int:
     """Return what an array is likely to take, before any zstd and without leaving out a mask's empty chunks."""
     geometry = source.geometry
@@ -109,10 +130,11 @@ def plain_bytes(source: Source, kind: str, options: Options) -> int:
 
 
 def _bytes_a_value(source: Source, options: Options) -> int:
+    # Linked items are cut into the same packs as with dtype=keep, and so have the same percentiles.
+    if options.dtype == "keep" or not options.copy_voxels:
+        return source.dtype.itemsize
     if options.dtype == "auto":
         return min(source.dtype.itemsize, 2)
-    if options.dtype == "keep":
-        return source.dtype.itemsize
     return np.dtype(options.dtype).itemsize
 
 

@@ -29,6 +29,8 @@ BLOCK = np.dtype(
         ("zoom", "f8", (3,)),
         ("reach", "f8", (3,)),
         ("extent", "i8", (3,)),
+        # The lowest and the highest coordinates that lie in the item.
+        ("edges", "f8", (2, 3)),
         # Those of the patch in its `OutputBuffer`.
         ("strides", "i8", (5,)),
         # `find_boxes` fills in the rest. First come the voxels to read.
@@ -133,9 +135,8 @@ def _lead_into_box(block: Any, to_box: Floats, limits: NDArray[np.float32], stri
             to_box[axis, column] = block.matrix[axis, column] / step
             shift += block.matrix[axis, column] * block.start[column]
         to_box[axis, 3] = shift / step
-        # An item reaches half a voxel beyond the centres of its outermost voxels.
-        limits[axis] = (-0.5 - block.first[axis]) / step
-        limits[3 + axis] = (block.extent[axis] - 0.5 - block.first[axis]) / step
+        limits[axis] = (block.edges[0, axis] - block.first[axis]) / step
+        limits[3 + axis] = (block.edges[1, axis] - block.first[axis]) / step
         strides[0] += block.strides[2 + axis] * block.start[axis]
 
 

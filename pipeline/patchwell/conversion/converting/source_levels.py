@@ -1,0 +1,95 @@
+"""The coarser resolutions that a source holds of an item, and where their voxels lie in it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from patchwell.core.space.geometry import triple
+from patchwell.core.space.levels import Level
+from patchwell.core.space.placement import ZarrTerms
+from patchwell.errors import SourceError
+from patchwell.formats.arrays.views import with_leaves
+from patchwell.formats.header import Header
+from patchwell.formats.in_place.describing import describe_leaf
+from patchwell.formats.in_place.trees import leaf_regions, whole_region
+from patchwell.formats.registry import naming, read_headers
+from patchwell.formats.tiff.pages import PagedArray
+from patchwell.formats.zarr.image import ChunkedArray
+from patchwell.fs.failures import unless_passing
+from patchwell.sources.source import Source
+
+# The arrays of the formats that have pyramids.
+_PYRAMIDAL = (ChunkedArray, PagedArray)
+
+
+class CoarserSource(NamedTuple):
+    """An item at a coarser level. Along z, y and x, voxel `i` lies at the item's coordinate `i * step + shift`."""
+
+    source: Source
+    steps: tuple[float, ...]
+    shifts: tuple[float, ...]
+
+
+def coarser_sources(source: Source) -> list[CoarserSource]:
+    """List an item's coarser levels, from fine to coarse. One that can't be read in place ends the list."""
+    leaf, *others = (leaf for leaf, _ in leaf_regions(source.array, whole_region(source.array)))
+    if others or source.reorientation or not isinstance(leaf, _PYRAMIDAL):
+        return []
+    own = describe_leaf(leaf)
+    for header in read_headers(source.file.path, None):
+        levels = _readable_levels(source, header)
+        # With the option `level`, the item itself may be any of them.
+        for finest in levels:
+            if describe_leaf(finest.array) == own:
+                return list(filter(None, (_placed(source, finest, level) for level in levels)))
+    return []
+
+
+def _readable_levels(source: Source, header: Header) -> Iterator[Header]:
+    with unless_passing(SourceError), naming(source.file.path):
+        for read_level in [lambda: header, *header.coarser]:
+            level = read_level()
+            describe_leaf(level.array)
+            yield level
+
+
+def _placed(source: Source, finest: Header, level: Header) -> CoarserSource | None:
+    """Return a level as a source, or None if it differs from the item in more than its resolution."""
+    full_shape = finest.array.shape
+    shape = level.array.shape
+    if len(shape) != len(full_shape) or level.array.dtype.name != finest.array.dtype.name:
+        return None
+    lengths = {}
+    steps = {}
+    for axis, letter in enumerate(source.axes):
+        if letter in ("z", "y", "x"):
+            lengths[letter] = shape[axis]
+            steps[letter] = _step(finest, level, axis)
+        elif shape[axis] != full_shape[axis]:
+            return None
+    array = with_leaves(source.array, type(finest.array), lambda _: level.array)
+    native = replace(source.native, extent=triple(lengths.get(letter, 1) for letter in "zyx"))
+    by_axis = tuple(steps.get(letter, 1.0) for letter in "zyx")
+    return CoarserSource(replace(source, array=array, native=native), by_axis, _shifts(finest, level, by_axis))
+
+
+def _step(finest: Header, level: Header, axis: int) -> float:
+    """Return how many of the item's voxels one of the level's spans: by their sizes, if those explain the lengths."""
+    full_length = finest.array.shape[axis]
+    length = level.array.shape[axis]
+    full_size, size = (header.steps[axis] if header.steps else None for header in (finest, level))
+    if full_size and size and abs(full_length * full_size / size - length) < 1:
+        return size / full_size
+    return Level.between([full_length], [length]).factors[0]
+
+
+def _shifts(finest: Header, level: Header, steps: tuple[float, ...]) -> tuple[float, ...]:
+    """Go by a level's own translation. Most files state none, and their levels start at the image's edge."""
+    full_start, start = (
+        header.traits.terms.start if isinstance(header.traits.terms, ZarrTerms) else (0, 0, 0)
+        for header in (finest, level)
+    )
+    stated = tuple(first * step - zero for first, step, zero in zip(start, steps, full_start, strict=True))
+    if any(start) and any(abs(shift) > 1e-6 for shift in stated):
+        return stated
+    return tuple((step - 1) / 2 for step in steps)
