@@ -222,3 +222,15 @@ def test_a_prediction_overlays_its_source(tmp_path, volume, name):
     scores = nibabel.load(tmp_path / "scores.nii")
     np.testing.assert_allclose(scores.affine, AFFINE, atol=1e-4)
     assert np.corrcoef(scores.get_fdata().T.ravel(), volume.ravel())[0, 1] > 0.999
+
+
+def test_a_mask_that_is_mirrored_by_analyzes_convention_gets_a_note(tmp_path, volume, caplog):
+    mask = (volume > 50).astype(np.uint8)
+    nibabel.AnalyzeImage(mask.T, None).to_filename(tmp_path / "a.hdr")
+    left_to_right = np.diag([-1, 1, 1, 1]) @ nibabel.load(tmp_path / "a.hdr").affine
+    nibabel.Nifti1Image(volume.T, left_to_right).to_filename(tmp_path / "a.nii")
+    (item,) = pw.prepare(tmp_path / "a.nii", tmp_path / "out", masks=tmp_path / "a.hdr")
+    np.testing.assert_array_equal(item.read_mask(), mask[..., ::-1])
+    assert "if it lies mirrored, `flip_masks` undoes it" in caplog.text
+    (item,) = pw.prepare(tmp_path / "a.nii", tmp_path / "out", flip_masks="x")
+    np.testing.assert_array_equal(item.read_mask(), mask)

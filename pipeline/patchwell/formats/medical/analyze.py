@@ -15,12 +15,13 @@ from patchwell.formats.medical import nifti
 from patchwell.formats.signatures import Signature
 from patchwell.fs.paths import Location
 
+SIDES_ASSUMED = "Analyze doesn't say which side is left; x was taken to run from right to left, as in SPM"
+
 _DATA_NAME = re.compile(r"(?i)(?P<stem>.*)\.(?P<suffix>img)(\.gz)?")
 # A header starts with its own size.
 _SIZES = Signature(
     tuple(struct.pack(f"{order}i", size) for size in nifti.HEADER_CLASSES for order in "<>"), may_be_compressed=True
 )
-_SIDES_ASSUMED = "Analyze doesn't say which side is left; x was taken to run from right to left, as in SPM"
 
 
 def read_headers(path: Location, key: str | None) -> list[Header]:
@@ -57,7 +58,7 @@ def _with_place(header: Header, fields: Any, path: Location) -> Header:
         return replace(header, warnings=("its `orient` code was not followed, so it has no affine; save it as NIfTI",))
     with np.errstate(all="ignore"):
         affine = fields.get_best_affine()
-    return replace(header, warnings=(_SIDES_ASSUMED,)).with_affine(affine)
+    return replace(header, warnings=(SIDES_ASSUMED,)).with_affine(affine)
 
 
 def _stem(path: Location) -> str:

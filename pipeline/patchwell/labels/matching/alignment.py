@@ -9,7 +9,7 @@ from patchwell.core.messages import dimensions
 from patchwell.core.space.transform import Transform
 from patchwell.formats import mrc, picture
 from patchwell.formats.header import UnreadableError
-from patchwell.formats.medical import nifti
+from patchwell.formats.medical import analyze, nifti
 from patchwell.formats.tiff import series as tiff
 from patchwell.labels.matching.frames import exact_turn, share_within, to_partner
 from patchwell.labels.matching.slice_order import in_slice_order
@@ -31,6 +31,10 @@ _ONE_AFFINE = (
     "of it and its mask, only one has an affine, so they were paired voxel by voxel; "
     "`flip_masks` mirrors the masks, and flip_masks='' accepts them"
 )
+_SIDES_MAY_DIFFER = (
+    "of it and its mask, one is Analyze, whose x was taken to run from right to left as in SPM, and the mask was laid "
+    "by that; if it lies mirrored, `flip_masks` undoes it, and flip_masks='' accepts it"
+)
 
 
 def aligned(image: Source, partner: Source, diagnostics: Diagnostics, kind: Kind, options: Options) -> Source:
@@ -51,8 +55,10 @@ def aligned(image: Source, partner: Source, diagnostics: Diagnostics, kind: Kind
     elif turn:
         # Converters from DICOM reverse the rows, so a mask drawn on their output is upside down.
         diagnostics.warn(_WAS_TURNED, about=[image.array_id])
+        _warn_of_assumed_sides(image, partner, diagnostics, kind, options)
         partner = partner.reoriented(turn)
     elif mapping and is_mask and (options.trust_headers or not has_same_shape):
+        _warn_of_assumed_sides(image, partner, diagnostics, kind, options)
         partner = _placed(image, partner, mapping, diagnostics, is_trusted=options.trust_headers)
     elif not has_same_shape:
         raise UnreadableError(f"is {dimensions(partner.native.shape)}")
@@ -118,6 +124,13 @@ def _warn_of_unknown_order(image: Source, mask: Source, diagnostics: Diagnostics
         return
     if any(name.endswith(mrc.SUFFIXES) for name in names) and any(name.endswith(_ROWS_FROM_THE_TOP) for name in names):
         diagnostics.warn(_ROWS_MAY_DIFFER, about=[image.array_id])
+
+
+def _warn_of_assumed_sides(image: Source, mask: Source, diagnostics: Diagnostics, kind: Kind, options: Options) -> None:
+    """Warn if a mask is moved by an affine that is only a convention. Two Analyze files share it, so it cancels."""
+    only_one_is_assumed = (analyze.SIDES_ASSUMED in image.warnings) != (analyze.SIDES_ASSUMED in mask.warnings)
+    if only_one_is_assumed and kind.holds_class_ids and options.flip_masks is None:
+        diagnostics.warn(_SIDES_MAY_DIFFER, about=[image.array_id])
 
 
 def _flipped(mask: Source, axes: str) -> Source:
