@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 
 import nibabel
 import nrrd
@@ -157,3 +158,19 @@ def test_a_change_to_the_data_of_a_listed_header_is_noticed(tmp_path, rng, names
             for data in path.parent.glob("*.raw*"):
                 os.utime(data, (run + 1, run + 1))
         assert_holds(pw.prepare(raw, tmp_path / "out"), [channels], [mask])
+
+
+def test_sidecars_serve_resampling_and_change_no_stored_key(tmp_path, rng, caplog):
+    raw = tmp_path / "raw"
+    make(raw, rng, ".tif", "A", (5, 6, 8))
+    before = [item.zarr_path for item in pw.prepare(raw, tmp_path / "old")]
+    for case in range(2):
+        (raw / f"imagesTr/case_{case}.json").write_text('{"spacing": [2, 1, 1]}')
+    assert [item.zarr_path for item in pw.prepare(raw, tmp_path / "old")] == before
+    assert "sidecar was not read" in caplog.text
+
+    assert pw.prepare(raw, tmp_path / "median", resample="median")[0].shape == (5, 6, 8)
+    dataset = pw.prepare(raw, tmp_path / "new", resample="1mm")
+    shutil.copytree(raw / "imagesTr", raw / "imagesTs")
+    scanned = pw.scan(raw / "imagesTs", like=dataset.patches(4))
+    assert dataset[0].shape == scanned[0].shape == (10, 6, 8)

@@ -22,7 +22,7 @@ from patchwell.conversion.planning.stored_sources import StoredSource, stored_fi
 from patchwell.core.diagnostics import Diagnostics, InputError
 from patchwell.core.kinds import Kind
 from patchwell.core.messages import some
-from patchwell.errors import SourceError
+from patchwell.errors import DatasetError, SourceError
 from patchwell.formats.registry import takes_key
 from patchwell.formats.zarr import image as zarr
 from patchwell.fs.failures import reaching
@@ -126,7 +126,7 @@ def open_inputs(source: Location, settings: Settings, budget: Budget, stored: St
     if layout and layout.is_nnunet:
         nnunet.calibrate_ct(images)
         if not options.spacing:
-            nnunet.apply_sidecars(images, settings.settling, diagnostics)
+            nnunet.apply_sidecars(images, settings.settling, diagnostics, is_stored_without=_lacks_spacing(stored))
     if unmatched_globs:
         diagnostics.warn(f"no file matches {some(unmatched_globs)}")
     _warn_of_files(files, diagnostics, has_annotations=bool(partners) or options.labels is not None)
@@ -173,6 +173,16 @@ def _ids_by_file(stored: StoredSource | None) -> dict[str, list[str]]:
         for row, item in stored.items():
             ids[stored.version.files[row]].append(item)
     return dict(ids)
+
+
+def _lacks_spacing(stored: StoredSource | None) -> bool:
+    """Say whether a source has stored items, none of which has a spacing."""
+    if not stored or not stored.rows:
+        return False
+    try:
+        return not stored.version.images.voxel_sizes[list(stored.rows)].any()
+    except DatasetError:  # Its items are converted again anyway.
+        return False
 
 
 def _stamp_without_labels(images: dict[str, Source], stored: StoredSource | None) -> None:

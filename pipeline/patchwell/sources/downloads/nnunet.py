@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -35,6 +36,7 @@ _CHANNEL_NUMBER = re.compile(r"_[0-9]{4}$")
 # So many files are tried for one whose header can be read.
 _MOST_TRIED = 8
 _MOST_LISTING_BYTES = 64_000_000
+_SPACING_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -157,8 +159,13 @@ def calibrate_ct(images: dict[str, Source]) -> None:
             images[item] = replace(image, traits=shared(replace(image.traits, calibrated=True)))
 
 
-def apply_sidecars(images: dict[str, Source], settling: Settling, diagnostics: Diagnostics) -> None:
-    """Give each TIFF the spacing of the `<case>.json` beside it, and replace it in `images`."""
+def apply_sidecars(
+    images: dict[str, Source], settling: Settling, diagnostics: Diagnostics, *, is_stored_without: bool
+) -> None:
+    """Give each TIFF the spacing of the `<case>.json` beside it, and replace it in `images`.
+
+    A dataset that `is_stored_without` any spacing only gets a note, since a spacing would change its items' keys.
+    """
     for item, image in images.items():
         file = image.file
         if format_name(file.name) != "TIFF":
@@ -169,17 +176,24 @@ def apply_sidecars(images: dict[str, Source], settling: Settling, diagnostics: D
             with reaching(sidecar):
                 if not sidecar.is_file():
                     continue
+            if is_stored_without:
+                diagnostics.warn("the dataset has no spacing, so its sidecar was not read; a new dataset does", [item])
+                continue
             settling.require(sidecar)
             sizes = _sizes(sidecar, image.native.ndim)
         except SourceError as error:
             diagnostics.reject(InputError.of(item, error))
             continue
+        own = image.native.spacing
+        if own and own.unit and all(map(partial(math.isclose, rel_tol=_SPACING_TOLERANCE), own.sizes, sizes)):
+            continue  # The TIFF says the same, and knows the unit.
         if len(sizes) == 3 and sizes[0] == sizes[1] < sizes[2]:
             diagnostics.warn(
                 "its sidecar's spacing was read as z, y, x, as nnU-Net reads it; if it is x, y, z, pass `spacing`",
                 about=[item],
             )
-        images[item] = replace(image, native=replace(image.native, spacing=Spacing(tuple(sizes), None)))
+        native = replace(image.native, spacing=Spacing(tuple(sizes), None))
+        images[item] = replace(image, native=native, traits=shared(replace(image.traits, usual_unit="mm")))
 
 
 def _sizes(sidecar: Location, ndim: int) -> Sequence[float]:
