@@ -152,3 +152,14 @@ def test_answers_go_back_to_the_full_resolution(tmp_path, options):
     scores = only(tmp_path / "scores.ome.tif")
     assert scores.native.spacing.sizes == (0.5, 0.5)
     np.testing.assert_allclose(whole(scores)[0], MASK if "crop" in options else np.ones(MASK.shape), atol=1e-3)
+
+
+def test_a_scanned_level_s_prediction_lies_where_its_file_does(tmp_path):
+    image = write_zarr(tmp_path / "images/a.zarr", IMAGE)
+    item = pw.scan(image, like=prepared(image).patches((8, 8)))[0]
+    for to_source, shape, start in [(True, (64, 96), 10), (False, (16, 24), 10.75)]:
+        output = tmp_path / f"{to_source}.ome.tif"
+        pw.predict(item, np.ones_like, output=output, to_source=to_source)
+        pixels = tifffile.xml2dict(tifffile.tiffcomment(output))["OME"]["Image"]["Pixels"]
+        assert (pixels["SizeY"], pixels["SizeX"]) == shape
+        assert pixels["Plane"]["PositionX"] == pytest.approx(start)

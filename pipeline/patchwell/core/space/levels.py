@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from patchwell.core.arrays import Floats
 from patchwell.core.space.geometry import Box, triple
 from patchwell.core.space.transform import SourceGrid, Transform
 
@@ -41,14 +42,19 @@ class Level:
 
     def box_in_level(self, box: Box) -> Box:
         """Undo what `grid_in_full` does to the box that an item was cropped to."""
-        corners = np.divide([box.start, np.add(box.start, box.shape)], self.factors)
+        corners = _corners(box) / self.factors
         start, stop = np.ceil(corners.round(6)).astype(int)
         return Box(triple(start), triple(stop - start))
 
     def _box_in_full(self, box: Box) -> Box:
-        corners = np.multiply([box.start, np.add(box.start, box.shape)], self.factors)
+        corners = _corners(box) * self.factors
         start, stop = np.minimum(corners.astype(int), self.full_shape)
         return Box(triple(start), triple(stop - start))
+
+
+def _corners(box: Box) -> Floats:
+    start = np.array(box.start, np.float64)
+    return np.stack([start, start + box.shape])
 
 
 def _factor(full_length: int, length: int) -> float:
