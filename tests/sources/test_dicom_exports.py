@@ -11,6 +11,7 @@ import pytest
 from pydicom import uid
 
 import patchwell as pw
+from patchwell.formats.dicom import repeats
 from support.dicom import dicom_tags, save_dicom, write_series
 from support.sources import as_rows, only, opened, refusal, sources, whole
 
@@ -168,6 +169,18 @@ def test_repeats_at_other_positions(tmp_path, rng, volume, tag, second):
     volumes = [volume, -volume[: len(second)]]
     write_shuffled(tmp_path, rng, volumes, lambda repeat: {tag: repeat}, [[0, 2, 4, 6, 8], second])
     assert_unmixed(tmp_path, volumes)
+
+
+def test_repeats_that_were_stored_mixed_are_converted_again(tmp_path, rng, volume, monkeypatch):
+    def stored_volumes():
+        return sorted(item.read()[0].tolist() for item in pw.prepare(tmp_path / "raw", tmp_path / "out"))
+
+    write_shuffled(tmp_path / "raw", rng, [volume, -volume], lambda repeat: {"AcquisitionNumber": repeat})
+    expected = sorted([volume.tolist(), (-volume).tolist()])
+    with monkeypatch.context() as patch:
+        patch.setattr(repeats, "_acquisition_order", repeats.stored_order)
+        assert stored_volumes() != expected
+    assert stored_volumes() == expected
 
 
 def test_interleaved_passes_are_one_volume(tmp_path, rng, volume):

@@ -98,7 +98,10 @@ def test_sidecars_give_each_tiff_its_spacing(tmp_path, rng, caplog, channels):
         pw.prepare(tmp_path / "raw", tmp_path / "other")
 
 
-@pytest.mark.parametrize(("channels", "mode"), [(["CT"], "dataset"), (["ct", "CT"], "dataset"), (["T2"], "item")])
+@pytest.mark.parametrize(
+    ("channels", "mode"),
+    [(["CT"], "dataset"), (["ct", "CT"], "dataset"), (["T2"], "item"), (["CT", "PET"], ("dataset", "item"))],
+)
 def test_ct_channels_are_calibrated(tmp_path, rng, channels, mode):
     make(tmp_path / "raw", rng, ".nii.gz", channels, (5, 6, 8))
     assert pw.prepare(tmp_path / "raw", tmp_path / "out").patches(4).preprocessing.normalize == mode
