@@ -49,14 +49,27 @@ def test_a_wrong_suffix_gets_a_note_and_a_lookalike_is_refused(tmp_path):
     assert "not of a format" in refusal(tmp_path / "a.mnc")
 
 
-def test_a_rerun_takes_a_new_format_only_when_asked(tmp_path, caplog):
+def test_a_rerun_takes_a_file_of_any_format(tmp_path):
     raw = write_mrc(tmp_path / "raw/a.mrc", VOLUME).parent
-    first = pw.prepare(raw, tmp_path / "out")
+    pw.prepare(raw, tmp_path / "out")
+    write_em(raw / "b.em", -VOLUME)
+    assert pw.prepare(raw, tmp_path / "out").ids == ["a", "b"]
+
+
+@pytest.mark.parametrize("include", ["*", ["*.mrc", "*.em"]])
+def test_a_dataset_of_the_first_release_takes_a_newer_format_only_when_asked(tmp_path, caplog, monkeypatch, include):
+    raw = write_mrc(tmp_path / "raw/a.mrc", VOLUME).parent
+    with monkeypatch.context() as first_release:
+        first_release.setattr("patchwell.store.publishing.READING_RULES", 1)
+        first = pw.prepare(raw, tmp_path / "out")
     write_em(raw / "template.em", VOLUME)
     assert pw.prepare(raw, tmp_path / "out").version == first.version
-    assert "were not added: template.em; include=['*', '*.em'] adds them" in caplog.text
-    assert pw.prepare(raw, tmp_path / "out", include=["*", "*.em"]).ids == ["a", "template"]
-    assert pw.prepare(raw, tmp_path / "new").ids == ["a", "template"]
+    assert "were not added: template.em; include='*' adds them" in caplog.text
+    # It stays so once a later release has added a version.
+    write_mrc(raw / "b.mrc", -VOLUME)
+    for _ in range(2):
+        assert pw.prepare(raw, tmp_path / "out").ids == ["a", "b"]
+    assert pw.prepare(raw, tmp_path / "out", include=include).ids == ["a", "b", "template"]
 
 
 def test_a_newer_format_does_not_take_an_id(tmp_path):

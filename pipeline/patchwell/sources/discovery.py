@@ -25,7 +25,7 @@ from patchwell.fs.files import entries as entries_of
 from patchwell.fs.files import glob
 from patchwell.fs.paths import Location, is_local, path_below
 from patchwell.sources.detached import DataFileIndex, with_headers
-from patchwell.sources.newer_formats import is_newer, unwanted_newer_files
+from patchwell.sources.newer_formats import is_newer, newer_twins, unasked_newer_files
 
 # What lies beside images without being one, and so needs no mention.
 _SIDECAR = re.compile(
@@ -94,6 +94,8 @@ class FileFilter:
     within: str = ""
     # The only paths to choose from, if a layout has listed them.
     among: Container[str] | None = None
+    # Whether the dataset was begun by the first release, which passed over the formats that came later.
+    first_formats_only: bool = False
 
     def takes(self, relative: str) -> bool:
         """Whether the file at this path below SOURCE is wanted."""
@@ -241,7 +243,9 @@ def _choose_inputs(
             other_formats.append(entry)
 
     ids = {file.relative: file.id for file in inputs}
-    left_out = unwanted_newer_files(ids, stored, file_filter.include, diagnostics)
+    left_out = newer_twins(ids, stored, diagnostics)
+    if file_filter.first_formats_only:
+        left_out |= unasked_newer_files(ids.keys() - left_out, stored, file_filter.include, diagnostics)
     detached = DataFileIndex(base)
     left_out |= detached.paths(ids.keys() - left_out)
     inputs = [

@@ -7,7 +7,7 @@ then, or take the id of one.
 from collections.abc import Collection, Mapping, Sequence
 
 from patchwell.core.diagnostics import Diagnostics
-from patchwell.core.messages import some
+from patchwell.core.messages import natural_order, some
 from patchwell.formats.arrays.compressed import with_endings
 from patchwell.formats.registry import format_suffix
 
@@ -27,30 +27,40 @@ def is_newer(name: str) -> bool:
     return format_suffix(name) not in _FIRST_SUFFIXES
 
 
-def unwanted_newer_files(
-    ids: Mapping[str, str], stored: Collection[str], include: Sequence[str], diagnostics: Diagnostics
-) -> set[str]:
-    """Return the files of newer formats that are to be left out, and say why.
+def newer_twins(ids: Mapping[str, str], stored: Collection[str], diagnostics: Diagnostics) -> set[str]:
+    """Return the files of newer formats that would take the id of another file, and note that they are left out.
 
     Args:
         ids: Each input's id, by its path below SOURCE.
-        stored: The paths that the dataset was made from.
-        include: The user's globs. One that ends in a suffix asks for such files.
-        diagnostics: Takes the notes.
+        stored: The paths that the dataset was made from, which stay.
+        diagnostics: Takes the note.
     """
     older_ids = {item for file, item in ids.items() if not is_newer(file)}
-    asked_for = {format_suffix(glob) for glob in include}
-    newer = [file for file in ids if is_newer(file) and format_suffix(file) not in asked_for and file not in stored]
-    if not older_ids or not newer:
-        return set()
-    if stored and not any(map(is_newer, stored)):
-        globs = [*(include or ["*"]), *sorted({f"*{format_suffix(file)}" for file in newer})]
-        diagnostics.warn(
-            f"the dataset has no item of their format, so these were not added: {some(newer)}; "
-            f"include={globs} adds them"
-        )
-        return set(newer)
-    twins = [file for file in newer if ids[file] in older_ids]
+    twins = [file for file, item in ids.items() if item in older_ids and is_newer(file) and file not in stored]
     if twins:
         diagnostics.warn(f"a file of another format has their id, so these were left out: {some(twins)}")
     return set(twins)
+
+
+def unasked_newer_files(
+    files: Collection[str], stored: Collection[str], include: Sequence[str], diagnostics: Diagnostics
+) -> set[str]:
+    """Return the files that a dataset of the first release goes on passing over, and note that they are left out.
+
+    Args:
+        files: The inputs' paths below SOURCE.
+        stored: The paths that the dataset was made from, which stay.
+        include: The user's globs. `*` asks for every format, and one that ends in a suffix for that format.
+        diagnostics: Takes the note.
+    """
+    if "*" in include or all(map(is_newer, files)):
+        return set()
+    asked_for = {format_suffix(glob) for glob in include}
+    unasked = {file for file in files if is_newer(file) and format_suffix(file) not in asked_for and file not in stored}
+    if unasked:
+        names = some(sorted(unasked, key=natural_order))
+        diagnostics.warn(
+            f"the release that began this dataset didn't read their format, so these were not added: {names}; "
+            "include='*' adds them"
+        )
+    return unasked

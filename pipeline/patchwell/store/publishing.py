@@ -111,7 +111,11 @@ def publish_version(root: Location, previous: Version | None, contents: Contents
     files.each(root, write_group, [folder / table for table in record["tables"]])
     files.each(root, lambda path: write_array(folder / path, columns[path]), columns)
     history = {"created": now.isoformat(), "previous": current_version(root), "digest": digest}
-    finish_tree(folder, "", record | history | {"reading_rules": READING_RULES})
+    rules = {
+        "reading_rules": READING_RULES,
+        "first_reading_rules": previous.first_reading_rules if previous else READING_RULES,
+    }
+    finish_tree(folder, "", record | history | rules)
     set_current_version(root, name, format_needed(record))
     return Version(root, name)
 

@@ -118,6 +118,7 @@ class Version:
             self.grid = Grid(_patch_sides(record["patch"]), _patch_sides(record["stride"]))
             self.digest: str = record["digest"]
             self.reading_rules = typed(record.get("reading_rules", 1), int)
+            self.first_reading_rules = typed(record.get("first_reading_rules", self.reading_rules), int)
             self.created = datetime.fromisoformat(record["created"])
             self.previous = optional(record["previous"], str)
             for number in typed(self.folding.numbers, list):

@@ -86,7 +86,13 @@ def open_inputs(source: Location, settings: Settings, budget: Budget, stored: St
         within = path_below(source, layout.folder)
     download = layout.download if layout else None
     has_download_masks = download is not None and "masks" in settings.filled
-    file_filter = FileFilter(options.include, options.exclude, within, download.case_of if download else None)
+    file_filter = FileFilter(
+        options.include,
+        options.exclude,
+        within,
+        among=download.case_of if download else None,
+        first_formats_only=stored is not None and bool(stored.rows) and stored.version.first_reading_rules == 1,
+    )
     listed = _listed_files(source, download, options) if download and download.is_listed else []
     if listed:
         listing = Listing([file for files in listed for file in files])
