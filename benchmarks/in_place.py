@@ -127,19 +127,23 @@ def zarr_row(folder: Path, shape: tuple[int, ...]) -> bool:
     return all(met)
 
 
-def convert(contender: str, folder: Path) -> None:
-    """Write the zarr volume as an uncompressed OME-Zarr 0.5 pyramid of binned levels, down to sides of 64."""
-    output = folder / "pyramid.zarr"
+def convert(contender: str, source: Path) -> None:
+    """Write a volume as an uncompressed OME-Zarr 0.5 pyramid of binned levels, down to sides of 64."""
+    output = source.with_name("pyramid.zarr")
     shutil.rmtree(output, ignore_errors=True)
     if contender == "Patchwell":
         prepare = pw.prepare
-        time_here(lambda: prepare(folder / "volume.zarr", output, axes="zyx", pyramid=True, memory="1GB"))
+        time_here(lambda: prepare(source, output, axes="zyx", pyramid=True, memory="1GB"))
         return
     import dask.array
     import ngff_zarr
 
     def write() -> None:
-        image = ngff_zarr.to_ngff_image(dask.array.from_zarr(folder / "volume.zarr"), dims=("z", "y", "x"))
+        if source.suffix == ".zarr":
+            values = dask.array.from_zarr(source)
+        else:
+            values = dask.array.from_array(mrcfile.mmap(source).data, chunks=128, name=False)
+        image = ngff_zarr.to_ngff_image(values, dims=("z", "y", "x"))
         factors = [2**level for level in range(1, int(np.ceil(np.log2(max(image.data.shape) / 64))) + 1)]
         levels = ngff_zarr.to_multiscales(image, factors, method=ngff_zarr.Methods.DASK_BIN_SHRINK)
         ngff_zarr.to_ngff_zarr(output, levels, version="0.5", compressors=None)
@@ -148,11 +152,15 @@ def convert(contender: str, folder: Path) -> None:
 
 
 def pyramid_row(folder: Path, _: tuple[int, ...]) -> bool:
-    peer, own = (time_apart(__file__, contender, folder, rounds=2) for contender in ("ngff-zarr", "Patchwell"))
-    print(f"ngff-zarr: {figures_text(peer)}; Patchwell: {figures_text(own)}")
-    ratio = peer["seconds"] / own["seconds"]
-    figure = f"{ratio:.2f}× in {own['peak'] / 1e6:.0f} MB"
-    return verdict("converting with a pyramid", figure, "2×, within 1 GB", ratio >= 2 and own["peak"] <= 1e9)
+    met = []
+    for source in (folder / "volume.mrc", folder / "volume.zarr"):
+        peer, own = (time_apart(__file__, contender, source, rounds=2) for contender in ("ngff-zarr", "Patchwell"))
+        print(f"ngff-zarr: {figures_text(peer)}; Patchwell: {figures_text(own)}")
+        ratio = peer["seconds"] / own["seconds"]
+        figure = f"{ratio:.2f}× in {own['peak'] / 1e6:.0f} MB"
+        is_met = ratio >= 2 and own["peak"] <= 1e9
+        met.append(verdict(f"converting {source.name} with a pyramid", figure, "2×, within 1 GB", is_met))
+    return all(met)
 
 
 ROWS = {"mrc": mrc_row, "zarr": zarr_row, "pyramid": pyramid_row}

@@ -22,6 +22,7 @@ from patchwell.config.options import parse_options
 from patchwell.formats.header import UnreadableError
 from patchwell.formats.in_place.zarr_chunks import ZarrChunks
 from patchwell.store.links.blocks import DecodedBlocks
+from patchwell.stream.report_pictures import write_report
 from support.datasets import assert_same_dataset, snapshot
 from support.inputs import upload, write_gzipped, write_mrc, write_npy, write_ome_zarr, write_picture, write_zarr
 from support.processes import run_python
@@ -154,7 +155,7 @@ def test_channels_first_with_nan_and_absent_chunks(tmp_path, rng, channels):
     values = rng.normal(size=(3, *SHAPE)).astype(np.float32)
     values[:, :8, :16] = np.nan
     write_npy(tmp_path / "in/a.npy", values)
-    zarr.create_array(tmp_path / "in/b.zarr", data=values, chunks=(1, *CHUNKS), fill_value=np.nan)
+    zarr.create_array(tmp_path / "in/b.zarr", data=values, chunks=(2, *CHUNKS), fill_value=np.nan)
     linked, kept = both(tmp_path, tmp_path / "in", axes="czyx", channels=channels)
     for item in linked:
         np.testing.assert_array_equal(item.read(), values[[2, 0]] if channels else values)
@@ -204,6 +205,9 @@ def test_masks_paired_images_and_all_that_reads(tmp_path, volume):
     assert_same_samples(linked, kept, target="paired", spacing="17A")
     np.testing.assert_array_equal(linked.bags(16)[1].take([0, 9]), kept.bags(16)[1].take([0, 9]))
     np.testing.assert_array_equal(*(pw.predict(dataset[0], lambda batch: batch) for dataset in (linked, kept)))
+
+    findings = [write_report(tmp_path / name, tmp_path / "report.html")[1] for name in ("linked.zarr", "kept.zarr")]
+    assert [finding.title for finding in findings[0]] == [finding.title for finding in findings[1]]
 
     write_mrc(tmp_path / "masks/a.mrc", (volume > 90).astype(np.int8))
     updated = pw.prepare(tmp_path / "in", tmp_path / "linked.zarr")

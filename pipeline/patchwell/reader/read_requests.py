@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +30,21 @@ UNBOUNDED = (-math.inf, math.inf)
 # The fields of a `READ_REQUEST`, and what goes with them. There is one for each item, so it is a plain tuple for speed.
 _Request = tuple[tuple[int, ...], Coefficients, Shard | None]
 
-# Boxes that wait in memory are gathered once they take this much, while they are still in the processor's cache.
-_MOST_HELD_BYTES = 2**20
+# Boxes that wait in memory are gathered once they take this much.
+_MOST_HELD_BYTES = 2**25
+
+
+class MemoryChunks(NamedTuple):
+    """Chunks that lie anywhere in memory."""
+
+    # The arrays that hold them.
+    owners: Sequence[NDArray[Any]]
+    dtype: np.dtype[Any]
+    # For each channel, the address of each chunk in C order.
+    addresses: Integers
+    chunk: Triple
+    # The voxels of the item that they are read for, from the first chunk's corner on.
+    covered: Box
 
 
 class ReadRequests:
@@ -81,21 +95,32 @@ class ReadRequests:
         channels, depth, height, width = values.shape
         channel_stride, plane_stride, row_stride = _strides_of(values)
         chunk = (depth, plane_stride // row_stride, row_stride // values.itemsize)
-        chunk_bytes = depth * plane_stride
-        index = np.array([(channel * channel_stride, chunk_bytes) for channel in range(channels)], np.int64)
+        addresses = values.ctypes.data + channel_stride * np.arange(channels)
+        chunks = MemoryChunks([values], dtype, addresses.reshape(-1, 1), chunk, Box(start, (depth, height, width)))
+        self.add_chunks(chunks, box, coefficients)
+
+    def add_chunks(self, chunks: MemoryChunks, box: int, coefficients: Coefficients) -> None:
+        """Queue what one box takes from chunks in memory, which the kernel reads as a shard that spans them all."""
+        chunk_bytes = math.prod(chunks.chunk) * chunks.dtype.itemsize
+        addresses = chunks.addresses.ravel().tolist()
+        first = min(addresses)
+        index = np.array([(address - first, chunk_bytes) for address in addresses], np.int64)
         access = ShardAccess(
-            address=values.ctypes.data,
+            address=first,
             file=-1,
             length=0,
-            data_bytes=(channels - 1) * channel_stride + chunk_bytes,
+            data_bytes=max(addresses) - first + chunk_bytes,
             index_address=index.ctypes.data,
-            entries=channels,
+            entries=len(index),
         )
-        shape = (depth, height, width)
-        fields = (*access, box, 1, channels, False, 0, *chunk, *shape, *start, *shape, *self._output.size_of(box))
-        self._by_types[dtype, coefficients.dtype].append((fields, coefficients, None))
-        self._held += [values, index]
-        self._held_bytes += values.nbytes
+        covered = chunks.covered
+        scalars = (box, 1, len(chunks.addresses), False, 0)
+        fields = access + scalars + chunks.chunk + covered.shape + covered.start + covered.shape
+        self._by_types[chunks.dtype, coefficients.dtype].append(
+            (fields + self._output.size_of(box), coefficients, None)
+        )
+        self._held += [*chunks.owners, index]
+        self._held_bytes += sum(owner.nbytes for owner in chunks.owners)
         if self._held_bytes > _MOST_HELD_BYTES:
             self.gather()
 

@@ -17,7 +17,7 @@ from patchwell.formats.arrays.regions import Region, cut, region_shape, region_s
 from patchwell.formats.header import UnreadableError
 from patchwell.formats.in_place.trees import integers, real_type
 from patchwell.fs import files
-from patchwell.fs.paths import Location
+from patchwell.fs.paths import Location, is_local
 
 # The codecs that turn bytes into bytes. Others of numcodecs may run code, as its pickle does.
 _COMPRESSORS = ("blosc", "zstd", "gzip", "zlib", "bz2", "lzma", "lz4", "shuffle", "adler32", "crc32", "fletcher32")
@@ -57,12 +57,13 @@ class ZarrChunks:
         # For each axis of a stored chunk, the array's axis that it is.
         self._order = tuple(range(len(self.shape)))
         self._chunks_a_shard: Cell | None = None
-        self._indexes: dict[Cell, NDArray[np.uint64] | None] = {}
+        self._indexes: dict[Cell, NDArray[np.uint64]] = {}
         if metadata["zarr_format"] == 3:
             self._parse_version_3(metadata)
         else:
             self._parse_version_2(metadata)
         self._fill = _fill_value(metadata["fill_value"], self.dtype)
+        self._most_encoded_bytes = 2 * math.prod(self.source_chunk) * self.dtype.itemsize + 2**16
         self._stored_shape = [self.source_chunk[axis] for axis in self._order]
         self._to_array_order = np.argsort(self._order).tolist()
 
@@ -134,9 +135,7 @@ class ZarrChunks:
 
     def _chunk(self, cell: Cell) -> NDArray[Any]:
         try:
-            data = (
-                self._from_shard(cell, self._chunks_a_shard) if self._chunks_a_shard else self._file(cell).read_bytes()
-            )
+            data = self._from_shard(cell, self._chunks_a_shard) if self._chunks_a_shard else self._from_file(cell)
         except FileNotFoundError:
             data = None
         if data is None:
@@ -145,12 +144,22 @@ class ZarrChunks:
             data = decode(data)
         return np.frombuffer(data, self.dtype).reshape(self._stored_shape).transpose(self._to_array_order)
 
-    def _file(self, cell: Cell) -> Location:
-        return self.path / (self._key_prefix + self._separator.join(map(str, cell)))
+    def _key(self, cell: Cell) -> str:
+        return self._key_prefix + self._separator.join(map(str, cell))
+
+    def _from_file(self, cell: Cell) -> bytes:
+        if not is_local(self.path):
+            return (self.path / self._key(cell)).read_bytes()
+        # A Python file makes over twice the system calls, and after each the thread waits for the interpreter.
+        descriptor = os.open(f"{self.path}/{self._key(cell)}", os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return os.read(descriptor, self._most_encoded_bytes)
+        finally:
+            os.close(descriptor)
 
     def _from_shard(self, cell: Cell, chunks_a_shard: Cell) -> bytes | None:
         shard, in_shard = zip(*map(divmod, cell, chunks_a_shard), strict=True)
-        with self._file(shard).open("rb") as file:
+        with (self.path / self._key(shard)).open("rb") as file:
             index = self._indexes.get(shard)
             if index is None:
                 if self._index_is_last:
@@ -162,7 +171,7 @@ class ZarrChunks:
             offset, length = index[in_shard].tolist()
             if offset == _ABSENT:
                 return None
-            if length > 2 * math.prod(self.source_chunk) * self.dtype.itemsize + 2**16:
+            if length > self._most_encoded_bytes:
                 raise ValueError("the index of a shard leads to no chunk")
             file.seek(offset)
             return file.read(length)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -52,9 +53,22 @@ class BlockGrid:
         axes = zip(cells, self.block, self.shape, strict=True)
         return tuple(slice(span.start * side, min(span.stop * side, length)) for span, side, length in axes)
 
-    def block_region(self, cell: Cell) -> Region:
-        """Return the region of the array that one block holds."""
-        return self.region_of(tuple(slice(index, index + 1) for index in cell))
+    def sides(self, cell: Cell) -> tuple[int, ...]:
+        """Return the shape of one block."""
+        axes = zip(cell, self.block, self.shape, strict=True)
+        return tuple(min(side, length - index * side) for index, side, length in axes)
+
+    def corner(self, cell: Cell) -> tuple[int, ...]:
+        """Return where one block starts in the array."""
+        return tuple(map(operator.mul, cell, self.block))
+
+    def padded(self, block: NDArray[Any]) -> NDArray[Any]:
+        """Return a block in the shape that all would have, were none cut short."""
+        if block.shape == self.block:
+            return block
+        padded = np.zeros(self.block, block.dtype)
+        padded[tuple(map(slice, block.shape))] = block
+        return padded
 
     def piece(self, values: int) -> list[int]:
         """Return the shape, in blocks, of a piece of the grid that holds about this many values."""
@@ -63,17 +77,17 @@ class BlockGrid:
 
     def read(self, array: BlockArray, cells: Sequence[Cell]) -> Iterator[NDArray[Any]]:
         """Yield the values of some blocks, each contiguous and little-endian."""
-        regions = list(map(self.block_region, cells))
+        dtype = array.dtype.newbyteorder("<")
         if isinstance(array, ZarrChunks):
-            chunks = zip(array.read_chunks(cells), regions, strict=True)
-            blocks = (chunk[relative_to(region, region_start(region))] for chunk, region in chunks)
-        else:
-            # One read opens the file once, and at a URL asks for its ranges together.
-            hull = self.region_of(tuple(slice(min(indices), max(indices) + 1) for indices in zip(*cells, strict=True)))
-            values = array.read(hull)
-            blocks = (values[relative_to(region, region_start(hull))].copy() for region in regions)
-        for block in blocks:
-            yield np.ascontiguousarray(block, array.dtype.newbyteorder("<"))
+            for cell, chunk in zip(cells, array.read_chunks(cells), strict=True):
+                yield np.ascontiguousarray(chunk[tuple(map(slice, self.sides(cell)))], dtype)
+            return
+        # One read opens the file once, and at a URL asks for its ranges together.
+        hull = self.region_of(tuple(slice(min(indices), max(indices) + 1) for indices in zip(*cells, strict=True)))
+        values = array.read(hull)
+        for cell in cells:
+            region = self.region_of(tuple(slice(index, index + 1) for index in cell))
+            yield np.array(values[relative_to(region, region_start(hull))], dtype, order="C")
 
 
 def each_cell(cells: Region) -> list[Cell]:

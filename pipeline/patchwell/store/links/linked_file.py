@@ -45,6 +45,7 @@ class LinkedFile:
         self.shape = self.array.shape
         self.dtype = self.array.dtype.newbyteorder("<")
         self.path = path_of(description)
+        self._name = str(self.path)  # It is quicker to hash.
         self.stamp = str(description["stamp"])
         self._stamped = stamped_file(description)
         self._grid = BlockGrid(self.shape, integers(description["block"]))
@@ -92,8 +93,7 @@ class LinkedFile:
 
     def read(self, region: Region) -> NDArray[Any]:
         """Read a region. The result may be a view of a cached block, and is then read-only."""
-        cells = self._grid.cells_of(region)
-        blocks = self._blocks(cells)
+        cells, blocks = self.blocks(region)
         if len(blocks) == 1:
             return blocks[0][relative_to(region, region_start(self._grid.region_of(cells)))]
         out = np.empty(region_shape(region), self.dtype)
@@ -123,20 +123,23 @@ class LinkedFile:
             raise DatasetError(f"{self.path}: the dataset is damaged (it lacks checksums of this source)")
         return list(checksums.ravel().tolist())
 
-    def _blocks(self, cells: Region) -> list[NDArray[Any]]:
-        """Return the blocks in a region of the grid, in C order."""
+    def blocks(self, region: Region) -> tuple[Region, list[NDArray[Any]]]:
+        """Return the region of the grid that covers a region, and its blocks: in C order, and padded to one shape."""
+        cells = self._grid.cells_of(region)
         expected = self._expected(cells)
         listed = each_cell(cells)
-        keys: list[Hashable] = [(cell, digest, self.path) for cell, digest in zip(listed, expected, strict=True)]
+        keys: list[Hashable] = [
+            (cell, digest, self._name, self.source_chunk) for cell, digest in zip(listed, expected, strict=True)
+        ]
         found = {key: block for key in keys if (block := self._cache.get(key)) is not None}
         missing = [number for number, key in enumerate(keys) if key not in found]
         if missing:
             self._cache.make_room(len(missing) * math.prod(self.source_chunk) * self.dtype.itemsize)
             decoded = self._decode([listed[number] for number in missing], [expected[number] for number in missing])
-            new_blocks = dict(zip([keys[number] for number in missing], decoded, strict=True))
+            new_blocks = dict(zip([keys[number] for number in missing], map(self._grid.padded, decoded), strict=True))
             self._cache.put(new_blocks)
             found |= new_blocks
-        return [found[key] for key in keys]
+        return cells, [found[key] for key in keys]
 
     def _decode(self, cells: Sequence[Cell], expected: Sequence[int]) -> list[NDArray[Any]]:
         read = partial(self._read_unchecked, cells)
@@ -144,7 +147,7 @@ class LinkedFile:
         for cell, block, digest in zip(cells, blocks, expected, strict=True):
             if checksum(block) != digest:
                 self._compare_stamp()  # That it is gone is the more useful thing to say.
-                raise self.changed(f"the values from {region_start(self._grid.block_region(cell))} on differ")
+                raise self.changed(f"the values from {self._grid.corner(cell)} on differ")
         return blocks
 
     def _read_unchecked(self, cells: Sequence[Cell]) -> list[NDArray[Any]]:
