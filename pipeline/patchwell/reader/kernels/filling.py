@@ -12,7 +12,7 @@ from patchwell.core.compiled import inner, variant
 from patchwell.core.space.geometry import Triple
 from patchwell.reader.kernels.slabs import SLAB, Slab
 from patchwell.reader.kernels.variants import address_of, array_at, caller
-from patchwell.reader.kernels.vectors import LINE_BYTES, convert_8, convert_16, prefetch
+from patchwell.reader.kernels.vectors import convert_8, convert_16, prefetch
 
 # The first position along an axis, and the one after the last.
 Interval = tuple[int, int]
@@ -91,7 +91,6 @@ def _fill(
     conversion = (centre, gain, bias, least, greatest)
     width = xs[1] - xs[0]
     plane_values = chunk[1] * chunk[2]
-    line = LINE_BYTES // values.itemsize
     number = 0
     for chunk_top in range(ys[0] - ys[0] % chunk[1], ys[1], chunk[1]):
         top = max(ys[0], chunk_top)
@@ -108,8 +107,6 @@ def _fill(
             elif float16_table is None and length >= 8:
                 for _ in range(rows):
                     prefetch(values, source + plane_values)
-                    for x in range(line, length - line, line):  # Only a long row has lines between its ends.
-                        prefetch(values, source + plane_values + x)
                     prefetch(values, source + plane_values + length - 1)
                     convert_row(values, source, length, conversion, slab, target)
                     source += chunk[2]
