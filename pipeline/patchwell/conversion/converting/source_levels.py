@@ -1,12 +1,15 @@
 """The coarser resolutions that a source holds of an item, and where their voxels lie in it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from patchwell.core.arrays import Floats
 from patchwell.core.space.geometry import triple
 from patchwell.core.space.levels import Level
-from patchwell.core.space.placement import ZarrTerms
 from patchwell.errors import SourceError
 from patchwell.formats.arrays.views import with_leaves
 from patchwell.formats.header import Header
@@ -14,8 +17,9 @@ from patchwell.formats.in_place.describing import describe_leaf
 from patchwell.formats.in_place.trees import leaf_regions, whole_region
 from patchwell.formats.registry import naming, read_headers
 from patchwell.formats.tiff.pages import PagedArray
-from patchwell.formats.zarr.image import ChunkedArray
+from patchwell.formats.zarr.image import ChunkedArray, ome_attributes
 from patchwell.fs.failures import unless_passing
+from patchwell.fs.paths import Location
 from patchwell.sources.source import Source
 
 # The arrays of the formats that have pyramids.
@@ -70,7 +74,9 @@ def _placed(source: Source, finest: Header, level: Header) -> CoarserSource | No
     array = with_leaves(source.array, type(finest.array), lambda _: level.array)
     native = replace(source.native, extent=triple(lengths.get(letter, 1) for letter in "zyx"))
     by_axis = tuple(steps.get(letter, 1.0) for letter in "zyx")
-    return CoarserSource(replace(source, array=array, native=native), by_axis, _shifts(finest, level, by_axis))
+    # Most files state no translation, and their levels start at the image's edge.
+    shifts = _stated_shifts(source, finest, level) or tuple((step - 1) / 2 for step in by_axis)
+    return CoarserSource(replace(source, array=array, native=native), by_axis, shifts)
 
 
 def _step(finest: Header, level: Header, axis: int) -> float:
@@ -83,13 +89,27 @@ def _step(finest: Header, level: Header, axis: int) -> float:
     return Level.between([full_length], [length]).factors[0]
 
 
-def _shifts(finest: Header, level: Header, steps: tuple[float, ...]) -> tuple[float, ...]:
-    """Go by a level's own translation. Most files state none, and their levels start at the image's edge."""
-    full_start, start = (
-        header.traits.terms.start if isinstance(header.traits.terms, ZarrTerms) else (0, 0, 0)
-        for header in (finest, level)
-    )
-    stated = tuple(first * step - zero for first, step, zero in zip(start, steps, full_start, strict=True))
-    if any(start) and any(abs(shift) > 1e-6 for shift in stated):
-        return stated
-    return tuple((step - 1) / 2 for step in steps)
+def _stated_shifts(source: Source, finest: Header, level: Header) -> tuple[float, ...] | None:
+    """Return where OME-Zarr puts a level's first voxel in the item, or None unless it has a translation of its own."""
+    if not isinstance(finest.array, ChunkedArray) or not isinstance(level.array, ChunkedArray):
+        return None
+    # The voxels can be used without a translation that is malformed.
+    with naming(source.file.path), suppress(LookupError, TypeError, ValueError), np.errstate(all="ignore"):
+        scale, full_translation = _transformations(source.file.path, finest.array)
+        _, translation = _transformations(source.file.path, level.array)
+        shifts = (translation - full_translation) / scale
+        if translation.any() and shifts.any() and np.isfinite(shifts).all():
+            by_axis = dict(zip(source.axes, shifts.tolist(), strict=True))
+            return tuple(by_axis.get(letter, 0.0) for letter in "zyx")
+    return None
+
+
+def _transformations(image: Location, array: ChunkedArray) -> tuple[Floats, Floats]:
+    """Return the scale and the translation of one of an image's arrays."""
+    datasets = {image / dataset["path"]: dataset for dataset in ome_attributes(image)["multiscales"][0]["datasets"]}
+    scale = np.ones(len(array.shape))
+    translation = np.zeros(len(array.shape))
+    for transformation in datasets[array.path]["coordinateTransformations"]:
+        scale *= transformation.get("scale", 1)
+        translation += transformation.get("translation", 0)
+    return scale, translation
