@@ -1,9 +1,7 @@
-import mmap
-import os
-
+import psutil
 import pytest
 
-from patchwell.fs.mapping import memory_limit
+from patchwell.fs.system.limits import memory_limit
 
 
 @pytest.mark.parametrize(
@@ -14,7 +12,7 @@ from patchwell.fs.mapping import memory_limit
     ],
 )
 def test_the_memory_limit_is_the_lowest_of_the_control_groups(tmp_path, groups, limits):
-    assert memory_limit(tmp_path) == os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    assert memory_limit(tmp_path) == psutil.virtual_memory().total
     texts = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
     texts["proc/self/cgroup"] = groups
     for name, text in texts.items():

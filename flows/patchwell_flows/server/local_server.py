@@ -2,7 +2,6 @@
 
 import operator
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +17,8 @@ import tenacity
 
 from patchwell.errors import PatchwellError
 from patchwell.fs.open_files import exclusive_lock
-from patchwell_flows.server.settings import STOP_SIGNALS, prefect_home
+from patchwell.fs.system.processes import start_shielded, wait_until_input_closes
+from patchwell_flows.server.settings import prefect_home
 
 _HOST = "127.0.0.1"
 _DEFAULT_PORT = 4200
@@ -71,7 +71,9 @@ def temporary_server() -> Iterator[None]:
         PatchwellError: The server didn't start.
     """
     with ExitStack() as stack:
-        log = Path(stack.enter_context(TemporaryDirectory(prefix="patchwell-server-"))) / "server.log"
+        # On Windows, a server that was killed may hold its log a moment longer.
+        scratch = TemporaryDirectory(prefix="patchwell-server-", ignore_cleanup_errors=True)
+        log = Path(stack.enter_context(scratch)) / "server.log"
         with _listen(0) as listener:
             port = int(listener.getsockname()[1])
             server = _start(listener, {}, log, arguments=[_TEMPORARY])
@@ -145,21 +147,10 @@ def _start(
     """Run this module as the server. `inherits` has the open files that it keeps besides the listener."""
     environment = {**os.environ, **settings, "DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
     command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), *arguments]
-    # The server inherits the signal mask. It must outlive a signal to the whole group, to record how the runs ended.
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        with log_file.open("wb") as log:
-            return subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                cwd=folder,
-                pass_fds=(listener.fileno(), *inherits),
-            )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+    # It must outlive a signal to the whole group, to record how the runs ended.
+    with log_file.open("wb") as log:
+        streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+        return start_shielded(command, listener, inherits, env=environment, cwd=folder, **streams)
 
 
 def _comes_up(server: subprocess.Popen[bytes], port: int, is_stopping: Callable[[], bool]) -> bool:
@@ -207,7 +198,7 @@ def _serve_until_input_closes(listener: int, is_temporary: bool) -> None:
     server = uvicorn.Server(config)
 
     def stop_with_parent() -> None:
-        os.read(0, 1)
+        wait_until_input_closes()
         server.should_exit = True
 
     threading.Thread(target=stop_with_parent, daemon=True).start()

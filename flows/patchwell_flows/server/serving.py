@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settin
 
 from patchwell.config.recipes import Recipe
 from patchwell.errors import OptionError, PatchwellError, printable
+from patchwell.fs.system.processes import STOP_SIGNALS, shield_children
 from patchwell_flows.display import aligned
 from patchwell_flows.server.deployments import MANUAL, Offer, offers
 from patchwell_flows.server.local_server import local_server
-from patchwell_flows.server.settings import STOP_SIGNALS, check_reachable, thread_blocking, without_password
+from patchwell_flows.server.settings import check_reachable, without_password
 
 # A server of our own has no rate limit to respect.
 _LOCAL_POLL_SECONDS = 1.0
@@ -77,11 +79,14 @@ def serve(recipes: Mapping[Path, Recipe], *, api: str | None, port: int | None, 
 
         # Nothing is prefetched, since a run that was fetched early would hold its deployment's one slot while it waits.
         runner = Runner("patchwell", query_seconds=None if api else _LOCAL_POLL_SECONDS, prefetch_seconds=0)
-        # Runs inherit this thread's mask, so Ctrl-C doesn't crash them, and the runner can cancel them in order.
-        with thread_blocking(signal.SIGINT, signal.SIGHUP) as thread:
+        # Ctrl-C must not crash the runs, so that the runner can cancel them in order.
+        with ThreadPoolExecutor(1, initializer=shield_children) as thread:
             serving = _run_until_stopped(runner, offered, stop, on_ready=welcome)
+            served = thread.submit(copy_context().run, asyncio.run, serving)
+            while not served.done():  # On Windows, no signal is handled during a wait.
+                wait([served], timeout=0.1)
             try:
-                thread.submit(copy_context().run, asyncio.run, serving).result()
+                served.result()
             except Exception as error:
                 if not stop.server_ended:
                     raise PatchwellError(f"serving stopped: {_cause(error)}") from error

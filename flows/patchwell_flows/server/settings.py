@@ -2,13 +2,9 @@
 
 import os
 import re
-import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from patchwell.errors import PatchwellError
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def keep_prefect_local() -> None:
@@ -76,11 +72,6 @@ def configure_for_command(force_flow: bool) -> None:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if force_flow and os.environ.get("PREFECT_API_URL") == "":  # Prefect would try to send its events there.
         del os.environ["PREFECT_API_URL"]
-
-
-def thread_blocking(*signals: signal.Signals) -> ThreadPoolExecutor:
-    """Return a pool of one thread that blocks these signals, as will every process that it starts."""
-    return ThreadPoolExecutor(1, initializer=signal.pthread_sigmask, initargs=(signal.SIG_BLOCK, signals))
 
 
 def isolated_environment(home: Path) -> dict[str, str]:

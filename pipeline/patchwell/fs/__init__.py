@@ -16,4 +16,5 @@ In reading order:
 - `text`: tables and recipes as text.
 - `fingerprint`: telling whether a source has changed.
 - `open_files` and `mapping`: descriptors, file locks and memory mappings, within the process's limits.
+- `system`: what differs between Linux, macOS and Windows.
 """

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from patchwell.fs import system
 from patchwell.fs.backend import Backend, NewFile, Status
 from patchwell.fs.open_files import open_ordinary
 
@@ -71,7 +72,7 @@ class LocalBackend(Backend[Path]):
         # A lock on a disk can't be lost, so its holder needn't compare.
         self.sync_folder(path.parent)
         self.write(staging, data)
-        staging.replace(path)
+        system.replace(staging, path)
         self.sync_folder(path.parent)
         return True
 
@@ -82,11 +83,7 @@ class LocalBackend(Backend[Path]):
             path.unlink()
 
     def sync_folder(self, folder: Path) -> None:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        system.sync_folder(folder)
 
 
 LOCAL = LocalBackend()
@@ -106,7 +103,8 @@ class _StagedFile(NewFile):
 
     def finish(self) -> None:
         _sync(self._file)
-        self._staged.replace(self._path)
+        self._file.close()  # Windows renames no open file.
+        system.replace(self._staged, self._path)
 
     def close(self) -> None:
         with suppress(OSError):  # Only an unfinished file has anything left to write.

@@ -2,7 +2,7 @@
 
 import errno
 import os
-import resource
+import shutil
 import stat
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from patchwell.fs.failures import UnsupportedError
+from patchwell.fs import system
 
 _MOST_OPEN_FILES = 1024
 _FEW_OPEN_FILES = 8
@@ -34,7 +34,7 @@ def open_ordinary(path: str | Path, flags: int, mode: int = 0o666) -> int:
     # Opening a named pipe would wait for its other end.
     with suppress(FileNotFoundError):
         refuse_special_file(os.stat(path).st_mode)  # noqa: PTH116
-    return os.open(path, flags, mode)
+    return system.open_descriptor(path, flags, mode)
 
 
 class OpenFile:
@@ -47,6 +47,9 @@ class OpenFile:
         """Open a file. A writable one is made if it is absent, for its owner's eyes only."""
         flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
         self.descriptor = open_ordinary(path, flags, 0o600)
+        self._path = path
+        if writable:
+            system.allow_holes(self.descriptor)
         _descriptors.add(self.descriptor)
         # At exit, a daemon thread may still be reading.
         weakref.finalize(self, _close, self.descriptor).atexit = False
@@ -62,16 +65,15 @@ class OpenFile:
 
     def free_bytes(self) -> int:
         """Return the room that is left on its disk."""
-        disk = os.fstatvfs(self.descriptor)
-        return disk.f_bavail * disk.f_frsize
+        return shutil.disk_usage(self._path.parent).free
 
     def read_at(self, start: int, length: int) -> bytes:
         """Read up to `length` bytes. The result is empty only at the end of the file."""
-        return os.pread(self.descriptor, length, start)
+        return system.read_at(self.descriptor, start, length)
 
     def write_at(self, start: int, data: bytes | memoryview) -> None:
         """Write bytes, without syncing them."""
-        os.pwrite(self.descriptor, data, start)
+        system.write_at(self.descriptor, start, data)
 
 
 def _close(descriptor: int) -> None:
@@ -88,9 +90,9 @@ def is_near_bound() -> bool:
     """Whether the process has about as many files open as it may."""
     if len(_descriptors) < _FEW_OPEN_FILES:
         return False
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = system.most_open_files()
     bound = _MOST_OPEN_FILES
-    if limit != resource.RLIM_INFINITY:
+    if limit is not None:
         bound = min(limit // 4, bound)  # The trainer needs some too.
     # Other threads may still hold a few that were evicted.
     margin = min(bound // 2, 6 * _FEW_OPEN_FILES)
@@ -109,48 +111,28 @@ class ReadAhead:
     @contextmanager
     def around(self, list_ranges: Callable[[], Iterable[tuple[int, int, int]]]) -> Iterator[None]:
         """Watch one read. `list_ranges` gives its (descriptor, start, length) ranges, and is called only if needed."""
-        before = _disk_reads()
-        if self._reads_to_announce > 0 and hasattr(os, "posix_fadvise"):
+        before = system.disk_reads()
+        if self._reads_to_announce > 0:
             with suppress(OSError):
-                for descriptor, start, length in list_ranges():
-                    os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_WILLNEED)
+                system.announce_reads(list_ranges)
         yield
-        if _disk_reads() == before:
+        if system.disk_reads() == before:
             self._reads_to_announce -= 1
         else:
             self._reads_to_announce = _ANNOUNCED_READS
-
-
-def _disk_reads() -> int:
-    """Return a count that rises whenever this thread waits for a disk. Only Linux counts by thread."""
-    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
-    return usage.ru_inblock + usage.ru_majflt
 
 
 @contextmanager
 def exclusive_lock(file: IO[Any]) -> Iterator[None]:
     """Lock an open file against all others who lock it, without waiting. The lock ends if the process does.
 
-    portalocker takes a BSD `flock`, as every release of Patchwell has, so different releases exclude each other.
-
     Raises:
         BlockingIOError: Another holds the lock.
         UnsupportedError: The file system has no locks.
         OSError: Locking failed for another reason.
     """
-    import portalocker  # It is slow to import, and readers take no lock.
-
-    try:
-        portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
-    except portalocker.AlreadyLocked:
-        raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
-    except portalocker.LockException as error:
-        number = getattr(error.__cause__, "errno", errno.EIO)
-        if number in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-            raise UnsupportedError("its file system has no locks") from error
-        raise OSError(number, os.strerror(number)) from error
+    system.lock(file)
     try:
         yield
     finally:
-        # Closing alone wouldn't release it if the process has forked meanwhile.
-        portalocker.unlock(file)
+        system.unlock(file)

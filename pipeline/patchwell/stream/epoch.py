@@ -2,17 +2,17 @@
 
 import itertools
 import os
-import tempfile
 import weakref
 from dataclasses import dataclass
 from functools import cache
-from multiprocessing import context, reduction
+from multiprocessing import context
 from typing import Any
 
 from patchwell.core import limits
 from patchwell.core.arguments import whole_number
 from patchwell.core.space.geometry import ceil_div
 from patchwell.errors import OptionError
+from patchwell.fs import system
 
 _EPOCH_BYTES = 8
 # The epoch, and one byte that counts the passes begun in it.
@@ -132,19 +132,19 @@ class SharedEpoch:
 
     def get(self) -> int:
         """The epoch that was last set."""
-        return int.from_bytes(os.pread(self._file.descriptor, _EPOCH_BYTES, self._offset), "little")
+        return int.from_bytes(system.read_at(self._file.descriptor, self._offset, _EPOCH_BYTES), "little")
 
     def set(self, epoch: int) -> None:
         """Change the epoch here and in all children."""
         if self._file.owner != os.getpid():  # A child that sets epochs is a rank, and mustn't move the others.
             self._take_slot()
-        os.pwrite(self._file.descriptor, epoch.to_bytes(_EPOCH_BYTES, "little") + bytes(1), self._offset)
+        system.write_at(self._file.descriptor, self._offset, epoch.to_bytes(_EPOCH_BYTES, "little") + bytes(1))
 
     def count_pass(self) -> int:
         """Count a pass, and return how many have begun in any process since the epoch was set. It stops at 255."""
         counter = self._offset + _EPOCH_BYTES
-        passes = min(os.pread(self._file.descriptor, 1, counter)[0] + 1, 255)
-        os.pwrite(self._file.descriptor, bytes([passes]), counter)
+        passes = min(system.read_at(self._file.descriptor, counter, 1)[0] + 1, 255)
+        system.write_at(self._file.descriptor, counter, bytes([passes]))
         return passes
 
     def _take_slot(self) -> None:
@@ -157,22 +157,15 @@ class _SharedFile:
 
     def __init__(self, inherited: Any = None) -> None:
         self.owner = None if inherited else os.getpid()
-        self.descriptor: int = inherited.detach() if inherited else _nameless_file()
+        self.descriptor = system.from_parent(inherited) if inherited else system.nameless_file()
         # No slot is used twice, since a child may still be reading it.
         self.free_offsets = itertools.count(0, _SLOT_BYTES)
         weakref.finalize(self, os.close, self.descriptor)
 
     def __reduce__(self) -> tuple[type["_SharedFile"], tuple[Any]]:
-        return _SharedFile, (reduction.DupFd(self.descriptor),)
+        return _SharedFile, (system.for_child(self.descriptor),)
 
 
 @cache
 def _file_of(process: int) -> _SharedFile:
     return _SharedFile()
-
-
-def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):  # It needs no writable folder.
-        return os.memfd_create("patchwell-epoch")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

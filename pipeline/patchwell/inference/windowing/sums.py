@@ -6,7 +6,6 @@ place of one that has been taken serves a later one.
 
 import itertools
 import math
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from patchwell.core.arrays import Integers
 from patchwell.core.compiled import inner, kernel
 from patchwell.core.space.geometry import Box, Triple, triple
+from patchwell.fs import system
 from patchwell.fs.failures import writing
 from patchwell.reader.kernels.vectors import LINE_BYTES, prefetch
 from patchwell.stream.loading.buffer_pool import check_fits, scratch
@@ -109,7 +109,7 @@ class SumsInFile:
                 sums = scratch("sums", len(own) * plane_values, np.float32).reshape(len(own), -1, *sides)
                 position = 4 * (first_value + places.start * plane_values)
                 with writing(self._folder):
-                    os.preadv(self._file.fileno(), [sums.data], position)
+                    system.read_into(self._file.fileno(), position, sums.data.cast("B"))
                 yield Box((own.start, top, left), (len(own), *sides)), sums, position
 
     def _write(self, sums: Scores, position: int) -> None:
@@ -117,7 +117,7 @@ class SumsInFile:
         with writing(self._folder):
             # A disk that fills up cuts a write short, and fails only the next.
             while rest:
-                written = os.pwrite(self._file.fileno(), rest, position)
+                written = system.write_at(self._file.fileno(), position, rest)
                 rest = rest[written:]
                 position += written
 

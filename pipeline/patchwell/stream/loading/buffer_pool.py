@@ -14,7 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 from patchwell.core.messages import dimensions
 from patchwell.core.units import format_bytes
 from patchwell.errors import OptionError
-from patchwell.fs.mapping import memory_limit, private_pages
+from patchwell.fs.system import private_pages
+from patchwell.fs.system.limits import memory_limit
 
 # Below this, the limit isn't looked up, which takes a few reads of files.
 _SURELY_FITS = 2**30

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
+from patchwell.fs.system.limits import usable_cores
+
 Result = TypeVar("Result")
 
 _NAME = "patchwell-prefetch"
@@ -16,8 +18,7 @@ _MOST_DEFAULT_THREADS = 4
 
 def default_threads() -> int:
     """One for each core that the process may use, up to four."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_DEFAULT_THREADS)
+    return min(usable_cores(), _MOST_DEFAULT_THREADS)
 
 
 def prefetched(
