@@ -295,6 +295,53 @@ def test_one_bad_zarr_chunk_is_an_error_only_where_it_lies(tmp_path, volume, fat
     assert pw.verify(tmp_path / "out.zarr").damaged_items == ["a"]
 
 
+@pytest.mark.parametrize("io", ["map", "read"])
+def test_another_file_of_the_same_size_and_time_is_an_error(tmp_path, volume, io):
+    source = write_mrc(tmp_path / "a.mrc", volume)
+    other = write_mrc(tmp_path / "b.mrc", volume + 1)
+    shutil.copystat(source, other)
+    pw.prepare(source, tmp_path / "out.zarr", copy=False)
+    dataset = pw.open(tmp_path / "out.zarr", io=io)
+    dataset[0].read()
+    shutil.copy2(other, source)
+    for opened in (dataset, pw.open(tmp_path / "out.zarr", io=io)):
+        with pytest.raises(pw.DatasetError, match=r"has changed.*verify` and then"):
+            opened[0].read()
+
+
+def test_a_symlink_that_led_to_the_sources_may_go(tmp_path, volume):
+    write_mrc(tmp_path / "in/a.mrc", volume)
+    (tmp_path / "latest").symlink_to(tmp_path / "in")
+    pw.prepare(tmp_path / "latest", tmp_path / "out.zarr", copy=False)
+    (tmp_path / "latest").unlink()
+    np.testing.assert_array_equal(pw.prepare(tmp_path / "in", tmp_path / "out.zarr")[0].read()[0], volume)
+
+
+@pytest.mark.parametrize("level", [0, 5])
+def test_a_cut_blosc_chunk_is_a_bad_input(tmp_path, volume, level):
+    source = tmp_path / "a.zarr"
+    zarr.create_array(source, data=volume, chunks=CHUNKS, compressors=BloscCodec(clevel=level))
+    os.truncate(source / "c/1/1/1", 1000)
+    with pytest.raises(pw.SourceError, match=r"a\.zarr.*cut short"):
+        pw.prepare(source, tmp_path / "out.zarr", axes="zyx")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"zarr_format": 2, "order": "F", "compressors": numcodecs.Blosc(), "fill_value": None},
+        {"zarr_format": 2, "compressors": None, "chunk_key_encoding": {"name": "v2", "separator": "/"}},
+        {"serializer": BytesCodec(endian="big"), "fill_value": 7},
+        {"compressors": BloscCodec(), "chunk_key_encoding": {"name": "v2", "separator": "."}},
+    ],
+)
+def test_plain_zarrs_are_read_as_zarr_reads_them(tmp_path, volume, settings):
+    array = zarr.create_array(tmp_path / "a.zarr", shape=SHAPE, dtype=">i2", chunks=CHUNKS, **settings)
+    array[9:] = volume[9:]
+    for dataset in both(tmp_path, tmp_path / "a.zarr", axes="zyx"):
+        np.testing.assert_array_equal(dataset[0].read()[0], array[...])
+
+
 def test_verify_finds_a_change_behind_an_unchanged_time(tmp_path, volume):
     source = write_npy(tmp_path / "a.npy", volume)
     pw.prepare(source, tmp_path / "out.zarr", copy=False, axes="zyx", patch=8)

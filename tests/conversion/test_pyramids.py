@@ -68,6 +68,14 @@ def test_wide_channels_far_from_zero_keep_their_digits(tmp_path, rng):
     np.testing.assert_allclose(levels_of(item.zarr_path)[1], list(map(binned, values)), rtol=0, atol=1e-5)
 
 
+def test_the_mean_of_huge_values_is_finite(tmp_path):
+    values = ramp()
+    values[:8] = -1e38
+    source = write_mrc(tmp_path / "a.mrc", values)
+    item = pw.prepare(source, tmp_path / "out.zarr", dtype="keep", pyramid=True)[0]
+    np.testing.assert_allclose(levels_of(item.zarr_path)[1], binned(values), rtol=1e-6)
+
+
 def test_other_libraries_take_the_pyramid(tmp_path, rng):
     from ome_zarr.io import parse_url
     from ome_zarr.reader import Reader

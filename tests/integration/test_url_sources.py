@@ -281,6 +281,21 @@ def test_http_serves_single_files(raw, tmp_path, rng):
         pw.prepare(f"{url}/day/a.mrc", tmp_path / "none")
 
 
+def test_a_file_on_a_web_server_stays_in_place(raw, tmp_path, rng):
+    values = noise(rng)
+    write_mrc(raw / "a.mrc", values)
+    with web_server(raw, ranges=True) as url:
+        dataset = pw.prepare(f"{url}/a.mrc", tmp_path / "out", copy=False)
+        np.testing.assert_array_equal(dataset[0].read()[0], values)
+        assert not pw.verify(tmp_path / "out").faults
+        write_mrc(raw / "a.mrc", values + 1)
+        with pytest.raises(pw.DatasetError, match="has changed"):
+            pw.open(tmp_path / "out")[0].read()
+        (raw / "a.mrc").unlink()
+        with pytest.raises(pw.DatasetError, match="is gone"):
+            pw.open(tmp_path / "out")[0].read()
+
+
 def test_a_dataset_streams_over_http_through_passing_faults(tmp_path, rng):
     expected = pw.prepare(write_mrc(tmp_path / "a.mrc", noise(rng)), tmp_path / "out.zarr")[0].read()
     answers = {}

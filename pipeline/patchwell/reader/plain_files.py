@@ -1,6 +1,7 @@
 """Reading an uncompressed source on a disk: through a mapping if there is room, and else in one compiled call."""
 
 import math
+import os
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -36,19 +37,38 @@ Mappings = WeakValueDictionary[tuple[object, str], Mapping]
 
 
 class PlainFile:
-    """A `BlockArray` whose values no checksum covers. The caller checks its stamp before and after using them."""
+    """A `BlockArray` that checks no values as it reads. The caller checks its stamp before and after using them."""
 
     def __init__(self, linked: LinkedFile, max_mapped: int, mappings: Mappings) -> None:
         assert isinstance(linked.array, RawArray)
         self.shape = linked.shape
         self.dtype = linked.array.dtype
         self.source_chunk = linked.source_chunk
-        self.check_stamp = linked.check_stamp
         self._linked = linked
         self._raw = linked.array
         self._max_mapped = max_mapped
         self._mappings = mappings
         self._strides = [self.dtype.itemsize * math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        self._checked_state: tuple[int, ...] | None = None
+
+    def check_stamp(self) -> None:
+        """Make sure that the file is the one that was measured.
+
+        Files of one shape that came out of one archive have the same size and time. So a few blocks are compared too:
+        at first, and whenever the file has been replaced or touched.
+        """
+        state = self._state()
+        if state is None or state != self._checked_state:
+            self._linked.check_stamp()
+            self._linked.spot_check()
+            self._checked_state = state
+
+    def _state(self) -> tuple[int, ...] | None:
+        try:
+            status = os.stat(str(self._linked.path))  # noqa: PTH116
+        except OSError:  # The linked file puts it into words.
+            return None
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
     def read(self, region: Region) -> NDArray[Any]:
         """Read a region. If the file is mapped, the result is a view of it."""

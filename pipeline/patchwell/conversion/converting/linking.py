@@ -1,6 +1,7 @@
 """Recording where items' voxels lie in their sources, in place of storing them."""
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -23,7 +24,7 @@ from patchwell.formats.in_place.restoring import path_of, restore_leaf, stamped_
 from patchwell.formats.in_place.trees import Description, describe_tree, leaf_regions
 from patchwell.formats.registry import naming
 from patchwell.fs.fingerprint import file_stamp
-from patchwell.fs.paths import Location
+from patchwell.fs.paths import Location, is_local
 from patchwell.sources.source import Source
 from patchwell.store.links.blocks import UNREADABLE, BlockGrid, checksum, each_cell
 from patchwell.store.links.table import LinkWriter, letters_of
@@ -88,11 +89,15 @@ def _add_rows(writer: LinkWriter, rows: Sequence[Source], checksums_of: _Checksu
 
     def link_leaf(leaf: BlockArray) -> Description:
         description = describe_leaf(leaf)
+        path = path_of(description)
+        if is_local(path):
+            # An item's key goes by the real path, so no rerun would mend a link that led through a lost symlink.
+            description["path"] = os.path.realpath(path)
         grid = BlockGrid.of(restore_leaf(description))
         cells = grid.cells_of(used.get(id(leaf), (slice(0, 0),) * len(leaf.shape)))
         stamp = file_stamp(stamped_file(description))
-        # The checksums come from the format's own reader, so a fault in the other way to read can't go unnoticed.
-        return writer.leaf(description, stamp, grid, cells, checksums_of(leaf, path_of(description), grid, cells))
+        # The checksums come from the array that was measured, so a fault in its description can't go unnoticed.
+        return writer.leaf(description, stamp, grid, cells, checksums_of(leaf, path, grid, cells))
 
     with naming(rows[0].file.path):
         writer.add(describe_tree(array, link_leaf), [row.axes for row in rows])

@@ -66,7 +66,9 @@ def _centres(written: WrittenArray) -> Floats:
 def _write_shard(finer: Image, array: ShardedArray, factors: Triple, centres: Floats, number: int) -> ShardRecord:
     reader = VoxelReader()
     storage = array.storage
-    coefficients = np.stack([centres, np.ones_like(centres), np.zeros_like(centres)], axis=-1)[None]
+    # Values are divided as they are read. That saves a pass, and the sum of a float32's greatest stays finite.
+    gains = np.full_like(centres, 1 / math.prod(factors))
+    coefficients = np.stack([centres, gains, np.zeros_like(centres)], axis=-1)[None]
     if not centres.any() and np.can_cast(storage.dtype, np.float32):
         coefficients = coefficients.astype(np.float32)
     whole = Box((0, 0, 0), finer.layout.extent)
@@ -82,13 +84,13 @@ def _write_shard(finer: Image, array: ShardedArray, factors: Triple, centres: Fl
             else:
                 values = np.empty((storage.channels, *box.shape), np.float32)
                 reader.read_box(finer, 0, coefficients, box, values)
-                yield tile, _as_stored(_means(values, factors), centres, storage.dtype)
+                yield tile, _as_stored(_sums(values, factors), centres, storage.dtype)
 
     return array.write_shard(number, tiles())
 
 
-def _means(values: NDArray[np.float32], factors: Triple) -> NDArray[np.float32]:
-    """Average pairs of (c, z, y, x) values along the axes whose factor is 2. A last, lone value stays as it is."""
+def _sums(values: NDArray[np.float32], factors: Triple) -> NDArray[np.float32]:
+    """Add pairs of (c, z, y, x) values along the axes whose factor is 2. A last, lone value counts twice."""
     with np.errstate(invalid="ignore", over="ignore"):
         for axis, factor in enumerate(factors, 1):
             if factor == 1:
@@ -97,7 +99,6 @@ def _means(values: NDArray[np.float32], factors: Triple) -> NDArray[np.float32]:
             if values.shape[axis] % 2:
                 values = np.concatenate([values, values[*before, -1:]], axis)
             values = values[*before, 0::2] + values[*before, 1::2]
-        values /= math.prod(factors)
     return values
 
 

@@ -39,10 +39,12 @@ def coarser_sources(source: Source) -> list[CoarserSource]:
     leaf, *others = (leaf for leaf, _ in leaf_regions(source.array, whole_region(source.array)))
     if others or source.reorientation or not isinstance(leaf, _PYRAMIDAL):
         return []
+    if len(source.axes) != len(leaf.shape):  # It is one file of a stack, whose axes aren't those of its levels.
+        return []
     own = describe_leaf(leaf)
     for header in read_headers(source.file.path, None):
         levels = _readable_levels(source, header)
-        # With the option `level`, the item itself may be any of them.
+        # With the option `level`, the item itself may be any of them. The iterator then goes on with the coarser ones.
         for finest in levels:
             if describe_leaf(finest.array) == own:
                 return list(filter(None, (_placed(source, finest, level) for level in levels)))

@@ -8,7 +8,7 @@ from patchwell.formats.arrays.views import Stacked, View, with_leaves
 from patchwell.formats.hdf5 import Hdf5Array
 from patchwell.formats.header import BlockArray, UnreadableError
 from patchwell.formats.in_place.trees import Description
-from patchwell.formats.in_place.zarr_chunks import ZarrChunks
+from patchwell.formats.in_place.zarr_chunks import ZarrChunks, read_metadata
 from patchwell.formats.tiff.file_sets import PlaneArray
 from patchwell.formats.tiff.pages import PagedArray
 from patchwell.formats.zarr.image import ChunkedArray
@@ -45,7 +45,7 @@ def describe_leaf(array: BlockArray) -> Description:
     elif isinstance(array, Hdf5Array):
         details = {"form": "hdf5", "name": array.name, "chunk": list(array.source_chunk)}
     elif isinstance(array, ChunkedArray):
-        details = {"form": "zarr", "metadata": ZarrChunks.open(array.path).metadata}
+        details = {"form": "zarr", "metadata": ZarrChunks(array.path, read_metadata(array.path)).metadata}
     elif isinstance(array, PagedArray):
         details = _tiff_details(array)
     elif isinstance(array, View):

@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ from patchwell.fs.paths import Location, is_local
 # The codecs that turn bytes into bytes. Others of numcodecs may run code, as its pickle does.
 _COMPRESSORS = ("blosc", "zstd", "gzip", "zlib", "bz2", "lzma", "lz4", "shuffle", "adler32", "crc32", "fletcher32")
 _VERSION_2_FILTERS = ("delta", "fixedscaleoffset", "quantize", "bitround", "packbits")
+# Where a blosc header gives the length of its chunk.
+_BLOSC_LENGTH = slice(12, 16)
 _CRC_BYTES = 4
 _ENTRY_BYTES = 16
 _ABSENT = 2**64 - 1
@@ -32,9 +34,30 @@ Cell = tuple[int, ...]
 _Decoder = Callable[[Any], Any]
 
 
+def read_metadata(path: Location) -> dict[str, Any]:
+    """Read the metadata of the array in a folder, without its attributes."""
+    file = path / "zarr.json" if (path / "zarr.json").is_file() else path / ".zarray"
+    metadata: dict[str, Any] = json.loads(file.read_bytes())
+    metadata.pop("attributes", None)
+    return metadata
+
+
 def metadata_name(metadata: dict[str, Any]) -> str:
     """Name the file that an array's metadata came from."""
     return "zarr.json" if metadata["zarr_format"] == 3 else ".zarray"
+
+
+def is_plain(metadata: dict[str, Any]) -> bool:
+    """Whether an array has a file for each chunk, and no codec but blosc or zstd.
+
+    `ZarrChunks` notices all the damage to such an array that zarr-python would, even without checksums of its own.
+    """
+    if metadata["zarr_format"] == 2:
+        compressor = metadata["compressor"]
+        return not metadata.get("filters") and (not compressor or compressor["id"] in ("blosc", "zstd"))
+    names = [_named(codec)[0] for codec in metadata["codecs"]]
+    is_regular = metadata["chunk_grid"]["name"] == "regular" and not metadata.get("storage_transformers")
+    return is_regular and names in (["bytes"], ["bytes", "blosc"], ["bytes", "zstd"])
 
 
 class ZarrChunks:
@@ -66,14 +89,6 @@ class ZarrChunks:
         self._most_encoded_bytes = 2 * math.prod(self.source_chunk) * self.dtype.itemsize + 2**16
         self._stored_shape = [self.source_chunk[axis] for axis in self._order]
         self._to_array_order = np.argsort(self._order).tolist()
-
-    @classmethod
-    def open(cls, path: Location) -> Self:
-        """Read the metadata of the array in a folder."""
-        file = path / "zarr.json" if (path / "zarr.json").is_file() else path / ".zarray"
-        metadata = json.loads(file.read_bytes())
-        metadata.pop("attributes", None)
-        return cls(path, metadata)
 
     def _parse_version_2(self, metadata: dict[str, Any]) -> None:
         self.dtype = real_type(metadata["dtype"])
@@ -153,7 +168,8 @@ class ZarrChunks:
         # A Python file makes over twice the system calls, and after each the thread waits for the interpreter.
         descriptor = os.open(f"{self.path}/{self._key(cell)}", os.O_RDONLY | os.O_NONBLOCK)
         try:
-            return os.read(descriptor, self._most_encoded_bytes)
+            # A buffer that is too large would come fresh from the system each time, and be faulted in.
+            return os.read(descriptor, min(os.fstat(descriptor).st_size, self._most_encoded_bytes))
         finally:
             os.close(descriptor)
 
@@ -193,12 +209,20 @@ def _decoder(settings: dict[str, Any], allowed: Sequence[str]) -> _Decoder:
     if name not in allowed:
         raise UnreadableError(f"its chunks are encoded with {name}, which isn't read in place")
     if name == "blosc":
-        # That of numcodecs shares one context and one lock among all the threads and forks of a process.
-        from imagecodecs import blosc_decode
-
-        return blosc_decode
+        return _decode_blosc
     decode: _Decoder = numcodecs.get_codec(settings).decode
     return decode
+
+
+def _decode_blosc(data: Any) -> Any:
+    # That of numcodecs shares one context and one lock among all the threads and forks of a process.
+    from imagecodecs import blosc_decode
+
+    encoded = memoryview(data).cast("B")
+    # blosc trusts the length in its header, and would read past the end of a cut chunk.
+    if len(encoded) < max(_BLOSC_LENGTH.stop, int.from_bytes(encoded[_BLOSC_LENGTH], "little")):
+        raise ValueError("a chunk is cut short")
+    return blosc_decode(encoded)
 
 
 def _without_crc(data: Any) -> Any:

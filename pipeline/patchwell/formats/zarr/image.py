@@ -17,6 +17,7 @@ from patchwell.core.space.placement import ZarrTerms
 from patchwell.core.units import ANGSTROMS, convert, unit_named
 from patchwell.formats.arrays.regions import Region, cut, piece_shape, region_shape, region_start, relative_to
 from patchwell.formats.header import PIECE_BYTES, Header, Traits, UnreadableError, axis_letters, stated_names
+from patchwell.formats.in_place.zarr_chunks import ZarrChunks, is_plain, read_metadata
 from patchwell.formats.tiff.slides import PHOTO_NAMES
 from patchwell.fs.failures import unless_passing
 from patchwell.fs.fingerprint import files_below
@@ -43,6 +44,12 @@ class ChunkedArray:
     metadata_files: _MetadataFiles | None = field(compare=False)
 
     def read(self, region: Region) -> NDArray[Any]:
+        if is_local(self.path) and is_plain(metadata := read_metadata(self.path)):
+            # This takes half the time, and holds one chunk at once.
+            return ZarrChunks(self.path, metadata).read(region).astype(self.dtype, copy=False)
+        return self._read_with_zarr(region)
+
+    def _read_with_zarr(self, region: Region) -> NDArray[Any]:
         from zarr.buffer.cpu import NDBuffer
 
         array = _open_array(self.path, self.metadata_files or _read_metadata_files(self.path))

@@ -86,8 +86,13 @@ class BlockGrid:
         hull = self.region_of(tuple(slice(min(indices), max(indices) + 1) for indices in zip(*cells, strict=True)))
         values = array.read(hull)
         for cell in cells:
-            region = self.region_of(tuple(slice(index, index + 1) for index in cell))
+            region = self.region_of(cell_region(cell))
             yield np.array(values[relative_to(region, region_start(hull))], dtype, order="C")
+
+
+def cell_region(cell: Cell) -> Region:
+    """Return the region of a grid that is one cell."""
+    return tuple(slice(index, index + 1) for index in cell)
 
 
 def each_cell(cells: Region) -> list[Cell]:

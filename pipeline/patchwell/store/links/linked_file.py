@@ -19,7 +19,7 @@ from patchwell.fs.failures import reaching, reading
 from patchwell.fs.fingerprint import file_stamp
 from patchwell.fs.paths import is_local
 from patchwell.fs.retrying import retried
-from patchwell.store.links.blocks import UNREADABLE, BlockGrid, DecodedBlocks, checksum, each_cell
+from patchwell.store.links.blocks import UNREADABLE, BlockGrid, DecodedBlocks, cell_region, checksum, each_cell
 
 _CURE = "the dataset was prepared with copy=False and has no voxels of its own"
 
@@ -84,10 +84,10 @@ class LinkedFile:
         if stamp != self.stamp:
             raise self.changed("its size or its time differs")
 
-    def changed(self, sign: str) -> DatasetError:
+    def changed(self, sign: str, commands: str = "`patchwell prepare`") -> DatasetError:
         """Make the error for a source that is no longer what was measured."""
         return DatasetError(
-            f"{self.path}: this source has changed ({sign}), and {_CURE}; run `patchwell prepare` again, and open the "
+            f"{self.path}: this source has changed ({sign}), and {_CURE}; run {commands} again, and open the "
             "dataset anew"
         )
 
@@ -110,12 +110,24 @@ class LinkedFile:
             expected = self._expected(piece)
             cells = each_cell(piece)
             # One read would span the blocks that were never readable.
-            groups = (
-                [[number] for number in np.flatnonzero(expected)] if UNREADABLE in expected else [range(len(cells))]
-            )
-            for group in groups:
-                blocks = self._decode([cells[number] for number in group], [expected[number] for number in group])
-                report_progress(sum(block.nbytes for block in blocks))
+            if UNREADABLE in expected:
+                blocks = [block for cell in cells for block in self._checked_alone(cell)]
+            else:
+                blocks = self._decode(cells, expected)
+            report_progress(sum(block.nbytes for block in blocks))
+
+    def spot_check(self) -> None:
+        """Compare the first, a middle and the last block with their checksums, which tells one file from another."""
+        first = region_start(self._cells)
+        middle = tuple((span.start + span.stop) // 2 for span in self._cells)
+        last = tuple(span.stop - 1 for span in self._cells)
+        for cell in sorted({first, middle, last}):
+            self._checked_alone(cell)
+
+    def _checked_alone(self, cell: Cell) -> list[NDArray[Any]]:
+        """Read and check one block. The list is empty if the block was never readable."""
+        expected = self._expected(cell_region(cell))
+        return [] if UNREADABLE in expected else self._decode([cell], expected)
 
     def _expected(self, cells: Region) -> list[int]:
         checksums = self._checksums[relative_to(cells, region_start(self._cells))]
@@ -146,8 +158,7 @@ class LinkedFile:
         blocks = read() if is_local(self.path) else retried(read)
         for cell, block, digest in zip(cells, blocks, expected, strict=True):
             if checksum(block) != digest:
-                self._compare_stamp()  # That it is gone is the more useful thing to say.
-                raise self.changed(f"the values from {self._grid.corner(cell)} on differ")
+                raise self._changed_within(f"the values from {self._grid.corner(cell)} on differ")
         return blocks
 
     def _read_unchecked(self, cells: Sequence[Cell]) -> list[NDArray[Any]]:
@@ -161,5 +172,12 @@ class LinkedFile:
             if isinstance(error, OSError) and (is_passing(error) or isinstance(error, PermissionError)):
                 with reaching(self.path, error_type=DatasetError):
                     raise
-            self._compare_stamp()
-            raise self.changed(f"it can't be decoded: {error}") from None
+            raise self._changed_within(f"it can't be decoded: {error}") from None
+
+    def _changed_within(self, sign: str) -> DatasetError:
+        """Make the error for a block that is no longer what was measured."""
+        self._compare_stamp()  # That it is gone is the more useful thing to say.
+        if self._stamped != self.path:  # A run looks at the time of each of a zarr's chunks.
+            return self.changed(sign)
+        # The file's size and time are as they were, so a run by itself would see nothing to do.
+        return self.changed(sign, "`patchwell verify` and then `patchwell prepare`")
