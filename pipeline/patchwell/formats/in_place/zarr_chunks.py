@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from patchwell.formats.arrays.regions import Region, cut, region_shape, region_start, relative_to
 from patchwell.formats.header import UnreadableError
 from patchwell.formats.in_place.trees import integers, real_type
-from patchwell.fs import files
+from patchwell.fs import files, system
 from patchwell.fs.paths import Location, is_local
 
 # The codecs that turn bytes into bytes. Others of numcodecs may run code, as its pickle does.
@@ -166,7 +166,7 @@ class ZarrChunks:
         if not is_local(self.path):
             return (self.path / self._key(cell)).read_bytes()
         # A Python file makes over twice the system calls, and after each the thread waits for the interpreter.
-        descriptor = os.open(f"{self.path}/{self._key(cell)}", os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = os.open(f"{self.path}/{self._key(cell)}", system.READ_FLAGS)
         try:
             # A buffer that is too large would come fresh from the system each time, and be faulted in.
             return os.read(descriptor, min(os.fstat(descriptor).st_size, self._most_encoded_bytes))
