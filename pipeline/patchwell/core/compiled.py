@@ -16,6 +16,8 @@ import numpy as np
 from numba.core import caching, serialize
 from numba.extending import is_jitted
 
+from patchwell.core.compiler import Kernel, KernelCompiler, Part
+
 Function = TypeVar("Function", bound=Callable[..., object])
 
 # A sum is kept in so many parts. That lets its loop vectorise, in an order that is the same on every processor.
@@ -23,6 +25,8 @@ LANES = 256
 
 # numba compiles a kernel again for each literal number that another kernel passes to it, unless it goes through this.
 not_literal: Callable[[Any], int] = cast(Any, np.int64)
+
+_OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
@@ -41,11 +45,12 @@ def short_kernel(function: Function) -> Function:
 
 def variant(function: Function) -> Function:
     """A part of a kernel that is called by its address, as `reader.kernels.variants` explains. It makes no array."""
-    return _cached(function, _nrt=False)
+    return _cached(function, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=False)
 
 
 def _cached(function: Function, **options: Any) -> Function:
-    compiled: Any = numba.njit(error_model="numpy", **options)(function)
+    compiled: Any = Kernel(function, targetoptions=_OPTIONS | options, pipeline_class=KernelCompiler)
+    compiled.as_part = _part(function, _nrt=options.get("_nrt", True), forceinline=False)
     with suppress(RuntimeError):  # No folder is writable, so each process compiles for itself.
         # numba has no public way to choose a cache.
         compiled._cache = _DiskCache(function, compiled)  # noqa: SLF001
@@ -57,8 +62,17 @@ def inner(function: Function) -> Function:
 
     Each count is an atomic operation, which also waits for every write that is under way.
     """
-    options: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "forceinline": True}
-    return cast(Function, numba.njit(**options)(function))
+    return _part(function, _nrt=False, forceinline=True)
+
+
+def routine(function: Function) -> Function:
+    """As `inner`, for a large part or one with several callers. It is called, and not copied into each of them."""
+    return _part(function, _nrt=False, forceinline=False)
+
+
+def _part(function: Function, **options: Any) -> Function:
+    """Only kernels may call it, since it has no wrapper for Python."""
+    return cast(Function, Part(function, targetoptions=_OPTIONS | options | {"no_cpython_wrapper": True}))
 
 
 def stamp_of(compiled: Any) -> str:
