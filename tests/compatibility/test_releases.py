@@ -12,6 +12,7 @@ import os
 import shutil
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import patchwell as pw
@@ -122,7 +123,7 @@ def test_preparing_afresh_stores_the_same(release, name, files, tmp_path, monkey
     # The first release lost an exact 0 when it scaled. Keeping it moves an item's other values by under a step, so
     # that correction is tested with downcasting, and all else is compared here as strictly as ever.
     for voxels in (WholeVoxels, ShardedVoxels):
-        monkeypatch.setattr(voxels, "has_zero", lambda _: False)
+        monkeypatch.setattr(voxels, "have_zero", lambda measured: np.zeros_like(measured.are_whole()))
     case = cases.DATASETS[name]
     dataset = case.prepare(files / "sources" / case.sources, tmp_path / "dataset")
     recorded = copy.deepcopy(release.results["datasets"][name]["contents"])

@@ -7,7 +7,7 @@ import tifffile
 import zarr
 
 import patchwell as pw
-from patchwell.sources.source import read_whole
+from patchwell.sources.whole_items import read_whole
 from support.inputs import noise, write_zarr
 from support.sources import allocating_less_than, as_rows, opened, refusal, sources
 

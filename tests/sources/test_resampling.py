@@ -12,7 +12,7 @@ from patchwell.core.space.transform import Transform
 from patchwell.core.units import Spacing
 from patchwell.formats.header import Traits, UnreadableError
 from patchwell.sources.regridding import resampled, resized
-from patchwell.sources.source import read_whole
+from patchwell.sources.whole_items import read_whole
 from support.sources import allocating_less_than, only, random_boxes, sources, whole
 
 SIZES = [(7, 9), (23, 12), (40, 61), (1, 1), (11, 100)]

@@ -143,8 +143,8 @@ class SourceReader(ItemReader):
             return self._measure_in_shards()
 
     def _measure_whole(self) -> _Measured:
-        voxels = WholeVoxels(self._whole)
-        measurement = measure(voxels, self._budget.options.clip, self._source.traits.padding)
+        voxels = WholeVoxels(self._whole[None])
+        measurement = measure(voxels, self._budget.options.clip, self._source.traits.padding).take(0)
         return _Measured(measurement, voxels.quantiles())
 
     def _measure_in_shards(self) -> _Measured:
@@ -152,5 +152,5 @@ class SourceReader(ItemReader):
         blocks = Blocks.within(self._budget.available // threads, self._source)
         with start_threads(threads, Progress(None)) as executor:
             voxels = ShardedVoxels(blocks, executor)
-            measurement = measure(voxels, self._budget.options.clip, self._source.traits.padding)
+            measurement = measure(voxels, self._budget.options.clip, self._source.traits.padding).take(0)
         return _Measured(measurement, voxels.quantiles(), voxels.blocks.bounds)

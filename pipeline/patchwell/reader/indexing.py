@@ -6,21 +6,22 @@ A shard is read box by box, in bounded memory. Each box gives a `Tally`, and the
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.core.arrays import Floats, Integers
+from patchwell.core.arrays import Booleans, Integers
 from patchwell.core.space.geometry import Box, Triple, round_up, triple
 from patchwell.core.space.grid import Grid
 from patchwell.formats.arrays.regions import piece_shape
-from patchwell.reader.kernels.counting import PatchStarts, count_above, count_in_patches
-from patchwell.reader.voxel_reader import VoxelReader
+from patchwell.reader.index_readers import CodeReader, ValueReader
+from patchwell.reader.kernels.counting import Cells, count_in_patches, count_marked
+from patchwell.reader.stored_boxes import has_plain_codes
 from patchwell.store.links.blocks import DecodedBlocks
 from patchwell.store.locations import NOWHERE, ItemLocations
 from patchwell.store.parts.image import Image
-from patchwell.store.parts.item_record import ItemFlag
 from patchwell.store.parts.layout import Layout
 from patchwell.store.parts.part import Part
 from patchwell.store.tables.patch_index import CELLS, VoxelIndex, counts_table, summed
@@ -30,8 +31,6 @@ from patchwell.store.tables.ragged import Ragged
 BOX_VALUES = 2**19
 # After this many values, the tallies so far are joined and progress is reported.
 _REPORTED_VALUES = 2**21
-# The boxes of a source's chunk follow each other, so few chunks need keeping.
-_DECODED_BYTES = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +60,7 @@ class Tally:
 class _TouchedPatches:
     """The patches of a grid that touch a box."""
 
-    starts: PatchStarts
+    cells: Cells
     # The first one's number in the whole grid, and how the numbers step along z, y and x.
     first: int
     strides: Integers
@@ -87,15 +86,19 @@ def tally_shard(
         report_progress: Is told the voxels read and the counts made since its last call.
         number: Which of the part's shards to read.
     """
-    reader = VoxelReader(max_decoded=_DECODED_BYTES)
+    reader = CodeReader(part, number) if has_plain_codes(part) else ValueReader(part)
     reported = []
     unreported = []
     voxels = 0
-    for item, row in enumerate(rows.tolist()):
-        extent = part.extent(row)
+    for item, run in _runs_of_rows(part, rows, are_joined=has_plain_codes(part) and not part.storage.is_mask):
+        extent = part.extent(run.start)
         for box in _boxes(part, extent, number):
-            unreported.append(_tally_box(reader, part, item=item, row=row, extent=extent, box=box, grid=grid))
-            voxels += box.voxels
+            if part.storage.is_mask:
+                tally = tally_classes(reader.class_ids(run.start, box), item=item, extent=extent, box=box, grid=grid)
+            else:
+                tally = _tally_foreground(reader.foreground(run, box), item=item, extent=extent, box=box, grid=grid)
+            unreported.append(tally)
+            voxels += len(run) * box.voxels
             if voxels * part.storage.channels >= _REPORTED_VALUES:
                 report_progress(voxels, sum(map(len, unreported)))
                 reported.append(Tally.joined(unreported))
@@ -138,41 +141,45 @@ def _boxes(part: Part, extent: Triple, number: int) -> Sequence[Box]:
     return list(whole.split(Layout(extent, storage.channels, storage.chunk, extent).tile(BOX_VALUES)))
 
 
-def _tally_box(reader: VoxelReader, part: Part, *, item: int, row: int, extent: Triple, box: Box, grid: Grid) -> Tally:
-    if not part.storage.is_mask:
-        is_dark = bool(part.flags[row] & ItemFlag.DARK_FOREGROUND)
-        count = partial(count_foreground, reader.values(part, row, box), part.thresholds[row], is_dark)
-        counts = _count_by_patch(count, item, grid, extent, box)
-        return Tally(counts=counts, cells=counts[:0])
-    return tally_classes(reader.class_ids(part, row, box), item=item, extent=extent, box=box, grid=grid)
+def _runs_of_rows(part: Part, rows: Integers, *, are_joined: bool) -> Iterator[tuple[int, range]]:
+    """Yield rows that follow each other, have one shape and together fit in a box, each with its first's position."""
+    shapes = part.shapes[rows]
+    is_break = (np.diff(rows) != 1) | (shapes[1:] != shapes[:-1]).any(axis=1) | (not are_joined)
+    for first, stop in pairwise([0, *(np.flatnonzero(is_break) + 1).tolist(), len(rows)]):
+        row = int(rows[first])
+        padded_values = part.storage.channels * math.prod(map(round_up, part.extent(row), part.storage.chunk))
+        step = max(BOX_VALUES // padded_values, 1)
+        for offset in range(0, stop - first, step):
+            yield first + offset, range(row + offset, row + min(offset + step, stop - first))
 
 
-def count_foreground(
-    values: NDArray[np.float32], thresholds: Floats, is_dark: bool, starts: PatchStarts, size: Triple
-) -> Integers:
-    """Count as `count_above` does, or count what lies below the thresholds if the foreground is dark."""
-    if is_dark:
-        return count_above(-values, -thresholds.astype(np.float32), starts, size)
-    return count_above(values, thresholds.astype(np.float32), starts, size)
+def _tally_foreground(marks: Booleans, *, item: int, extent: Triple, box: Box, grid: Grid) -> Tally:
+    """Count the (item, z, y, x) foreground in one box of the items from `item` on."""
+    touched = _touched_patches(grid, extent, box)
+    voxels = count_marked(marks, touched.cells)
+    offsets, *positions = places = voxels.nonzero()
+    counts = np.ones((len(offsets), 4), np.int64)
+    counts[:, 0] = item + offsets
+    counts[:, 1] = touched.first + touched.strides @ positions
+    counts[:, 3] = voxels[places]
+    return Tally(counts=counts, cells=counts[:0])
 
 
 def tally_classes(ids: NDArray[np.int32], *, item: int, extent: Triple, box: Box, grid: Grid) -> Tally:
     """Count the (z, y, x) class ids that lie in one box of a mask. Unannotated voxels count as no class."""
-    count_classes = partial(count_in_patches, np.maximum(ids, 0) if ids.min() < 0 else ids)
+    ids = np.maximum(ids, 0) if ids.min() < 0 else np.ascontiguousarray(ids)
     cell = CELLS[len(grid.size)]
     padded_extent = triple(map(round_up, extent, cell))
     return Tally(
-        counts=_count_by_patch(count_classes, item, grid, extent, box),
-        cells=_count_by_patch(count_classes, item, Grid(cell, cell), padded_extent, box),
+        counts=_count_by_patch(ids, item, grid, extent, box),
+        cells=_count_by_patch(ids, item, Grid(cell, cell), padded_extent, box),
     )
 
 
-def _count_by_patch(
-    count: Callable[[PatchStarts, Triple], Integers], item: int, grid: Grid, extent: Triple, box: Box
-) -> Integers:
-    """Run a counting kernel on a box, and turn its (z, y, x, class, voxels) rows into (item, patch, class, voxels)."""
+def _count_by_patch(ids: NDArray[np.int32], item: int, grid: Grid, extent: Triple, box: Box) -> Integers:
+    """Count the class ids in a box, as rows of (item, patch, class, voxels)."""
     touched = _touched_patches(grid, extent, box)
-    rows = count(touched.starts, triple(grid.size))
+    rows = count_in_patches(ids, touched.cells)
     rows[:, 2] = touched.first + rows[:, :3] @ touched.strides
     rows[:, 1] = item
     return rows[:, 1:]
@@ -189,4 +196,5 @@ def _touched_patches(grid: Grid, extent: Triple, box: Box) -> _TouchedPatches:
         starts.append(axis_starts[first:stop] - run.start)
         firsts.append(first)
     strides = np.array([len(all_starts[1]) * len(all_starts[2]), len(all_starts[2]), 1])
-    return _TouchedPatches(starts=(starts[0], starts[1], starts[2]), first=int(strides @ firsts), strides=strides)
+    cells = Cells.of((starts[0], starts[1], starts[2]), triple(grid.size), box.shape)
+    return _TouchedPatches(cells=cells, first=int(strides @ firsts), strides=strides)

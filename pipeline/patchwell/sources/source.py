@@ -6,7 +6,7 @@ its resampler does.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -177,7 +177,7 @@ class Source:
 
     def _read_native(self, box: Box) -> NDArray[Any]:
         with naming(self.file.path):
-            return _arranged(self, self.array.read(_array_region(self, box)), box)
+            return arranged(self, self.array.read(array_region(self, box)), box)
 
     def reoriented(self, reorientation: Transform) -> "Source":
         """Return this item with its axes swapped and mirrored, by what `find_reorientation` found.
@@ -214,17 +214,17 @@ class Source:
         return True
 
 
-def _array_region(source: Source, box: Box) -> Region:
+def array_region(source: Source, box: Box) -> Region:
     """Find the region of the file's array that holds a box of native voxels."""
     spans = dict(zip("czyx", (slice(0, source.native.channels), *box.slices()), strict=True))
     return tuple(spans[axis] if isinstance(axis, str) else slice(axis, axis + 1) for axis in source.axes)
 
 
-def _arranged(source: Source, block: NDArray[Any], box: Box) -> NDArray[Any]:
-    """Turn a block in the axis order of the file's array into (c, z, y, x)."""
+def arranged(source: Source, block: NDArray[Any], box: Box) -> NDArray[Any]:
+    """Turn a block in the axis order of the file's array into (c, z, y, x). Several rows of a stack follow along c."""
     named_axes = [source.axes.index(axis) for axis in "czyx" if axis in source.axes]
     picked_axes = [position for position, axis in enumerate(source.axes) if not isinstance(axis, str)]
-    values = block.transpose(named_axes + picked_axes).reshape(-1, *box.shape)
+    values = block.transpose(picked_axes + named_axes).reshape(-1, *box.shape)
     return values.astype(np.uint8) if values.dtype.kind == "b" else values
 
 
@@ -247,103 +247,10 @@ def read_pieces(source: Source) -> Iterator[tuple[slice, Box, NDArray[Any]]]:
     """Read the native grid in the order of its file. Yield the channels, the box and the values of each piece."""
     array = source.array
     shape = piece_shape(array.source_chunk, array.shape, _PIECE_VALUES)
-    for region in cut(_array_region(source, source.native.whole), shape):
+    for region in cut(array_region(source, source.native.whole), shape):
         spans = dict(zip(source.axes, region, strict=True))
         channels, *sides = (spans.get(axis, slice(0, 1)) for axis in "czyx")
         box = Box(triple(side.start for side in sides), triple(region_shape(tuple(sides))))
         with naming(source.file.path):
             block = array.read(region)
-        yield channels, box, _arranged(source, block, box)
-
-
-def read_whole(sources: Sequence[Source], most_bytes: int) -> Iterator[NDArray[Any] | SourceError]:
-    """Yield all the values of each item, or the error that kept them from being read.
-
-    Rows of a stack that share its chunks are read together, up to `most_bytes` at a time.
-    """
-    done = 0
-    while done < len(sources):
-        rows, axis = _consecutive_rows(sources, done, most_bytes)
-        yield from _read_or_halve(rows, axis)
-        done += len(rows)
-
-
-def _consecutive_rows(sources: Sequence[Source], start: int, most_bytes: int) -> tuple[Sequence[Source], int]:
-    """Return the sources from `start` on that follow each other along one axis of their array, and that axis."""
-    first = sources[start]
-    if not first.counted_by:
-        return [first], 0
-    shape = first.array.shape
-    positions = {axis: position for axis, position in enumerate(first.axes) if isinstance(position, int)}
-    # Items are numbered fastest along the last counting axis that is longer than 1.
-    axis = max(positions, key=lambda axis: (shape[axis] > 1, axis))
-    first_row = positions[axis]
-    row_bytes = first.native.values * first.array.dtype.itemsize
-    chunk_rows = first.array.source_chunk[axis]
-    piece_rows = chunk_rows * max(PIECE_BYTES // (chunk_rows * row_bytes), 1)
-    most_rows = min(piece_rows - first_row % piece_rows, most_bytes // row_bytes)
-    rows = [first]
-    for source in sources[start + 1 : start + most_rows]:
-        next_axes = (*first.axes[:axis], first_row + len(rows), *first.axes[axis + 1 :])
-        if source.array is not first.array or source.axes != next_axes:
-            break
-        rows.append(source)
-    return rows, axis
-
-
-def _read_or_halve(rows: Sequence[Source], axis: int) -> Iterator[NDArray[Any] | SourceError]:
-    """Read rows together. If that fails, try each half, so that one bad chunk spoils only its own rows."""
-    try:
-        if len(rows) == 1:
-            yield rows[0].read(rows[0].geometry.whole)
-        else:
-            yield from _read_together(rows, axis)
-    except SourceError as error:
-        chunk_rows = rows[0].array.source_chunk[axis]
-        chunk_starts = [index for index in range(1, len(rows)) if int(rows[index].axes[axis]) % chunk_rows == 0]
-        if chunk_starts:
-            middle = chunk_starts[len(chunk_starts) // 2]
-            yield from _read_or_halve(rows[:middle], axis)
-            yield from _read_or_halve(rows[middle:], axis)
-        else:
-            for _ in rows:
-                yield error
-
-
-def _read_together(rows: Sequence[Source], axis: int) -> Iterator[NDArray[Any]]:
-    first = rows[0]
-    whole = first.native.whole
-    region = list(_array_region(first, whole))
-    region[axis] = slice(region[axis].start, region[axis].start + len(rows))
-    with naming(first.file.path):
-        block = first.array.read(tuple(region))
-    axes_of_one_row = tuple(letter if isinstance(letter, str) else 0 for letter in first.axes)
-    leading = (slice(None),) * axis
-    for number, source in enumerate(rows):
-        row = block[*leading, number : number + 1]
-        if source.resampler:
-            yield replace(source, array=_LoadedRow(row), axes=axes_of_one_row).read(source.geometry.whole)
-        else:
-            yield _arranged(source, row, whole).copy()  # A view would keep the block alive beside the next.
-
-
-@dataclass(frozen=True)
-class _LoadedRow:
-    """Stands in for a file's array, with one row of it that has been read already."""
-
-    values: NDArray[Any]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.values.dtype
-
-    @property
-    def source_chunk(self) -> tuple[int, ...]:
-        return (1,) * self.values.ndim
-
-    def read(self, region: Region) -> NDArray[Any]:
-        return self.values[region]
+        yield channels, box, arranged(source, block, box)

@@ -10,7 +10,9 @@ from patchwell.core.arrays import Floats, Integers
 from patchwell.core.kinds import Kind
 from patchwell.core.space.geometry import triple
 from patchwell.core.space.grid import Grid
-from patchwell.reader.indexing import count_foreground, index_of, indexed_parts, tally_shard
+from patchwell.reader.index_readers import mark_foreground
+from patchwell.reader.indexing import index_of, indexed_parts, tally_shard
+from patchwell.reader.kernels.counting import Cells, count_marked
 from patchwell.store.locations import ItemLocations
 from patchwell.store.tables.patch_index import ClassCounts, VoxelIndex, point_counts
 from patchwell.store.versions import Version
@@ -81,12 +83,11 @@ def image_foreground(version: Version, row: int, grid: Grid) -> NDArray[np.float
 def array_foreground(values: NDArray[np.float32], thresholds: Floats, is_dark: bool, grid: Grid) -> NDArray[np.float32]:
     """Return what `image_foreground` does, for (c, z, y, x) values in memory and a threshold for each channel."""
     size = triple(grid.size)
-    z_starts, y_starts, x_starts = grid.starts(triple(values.shape[1:]))
-    counts = count_foreground(values, thresholds, is_dark, (z_starts, y_starts, x_starts), size)
-    z, y, x, _, voxels = counts.T
-    foreground = np.zeros((len(z_starts), len(y_starts), len(x_starts)), np.float32)
-    foreground[z, y, x] = voxels / math.prod(size)
-    return foreground.ravel()
+    extent = triple(values.shape[1:])
+    z_starts, y_starts, x_starts = grid.starts(extent)
+    cells = Cells.of((z_starts, y_starts, x_starts), size, extent)
+    voxels = count_marked(mark_foreground(values, thresholds, is_dark)[None], cells)
+    return (voxels / math.prod(size)).astype(np.float32).ravel()
 
 
 def _measure_index(images: ItemLocations, masks: ItemLocations | None, grid: Grid) -> VoxelIndex:

@@ -1,9 +1,8 @@
-"""Converting small items, one whole item at a time, into packs."""
+"""Converting small items into packs. Like images go together, so that each step is one call for many of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -12,13 +11,15 @@ from numpy.typing import NDArray
 
 from patchwell.config.options import Options
 from patchwell.conversion.converting.downcast import encode
-from patchwell.conversion.converting.images import convert_image
+from patchwell.conversion.converting.images import are_alike, convert_images
 from patchwell.conversion.converting.linking import link_small_items
 from patchwell.conversion.converting.masks import MaskWork, mask_fields, stored_voxels
 from patchwell.conversion.input_errors import ItemErrors
 from patchwell.conversion.planning.items import origin_of
 from patchwell.conversion.statistics.pack_histogram import HISTOGRAM_BYTES, PackHistogram
-from patchwell.conversion.statistics.whole import WholeVoxels, is_counted
+from patchwell.conversion.statistics.runs import is_counted
+from patchwell.conversion.statistics.whole import WholeVoxels
+from patchwell.core.arrays import Floats, Integers
 from patchwell.core.diagnostics import InputError
 from patchwell.core.progress import report_progress
 from patchwell.core.quantiles import Quantiles
@@ -27,9 +28,11 @@ from patchwell.formats.header import PIECE_BYTES, UnreadableError
 from patchwell.formats.picture import Picture
 from patchwell.formats.registry import naming
 from patchwell.fs.paths import Location
-from patchwell.sources.source import Source, read_whole
+from patchwell.sources.source import Source
 from patchwell.sources.watching import Watch, changed_error
-from patchwell.store.parts.item_record import ItemRecord
+from patchwell.sources.whole_items import read_blocks, read_whole
+from patchwell.store.parts.encoding import Encoding
+from patchwell.store.parts.item_record import ItemRecords
 from patchwell.store.parts.linked import LinkedPackWriter
 from patchwell.store.parts.pack import PackWriter, pack_chunk
 from patchwell.store.parts.storage import Storage
@@ -41,15 +44,49 @@ _MOST_HISTOGRAMS = 4
 _FIXED_BYTES = 2 * PIECE_BYTES
 # What sorting takes for each value: the copy, and the distinct values with their counts.
 _SORTING_BYTES = 24
+# Like images are converted together up to so many values, whose copies stay in the processor's cache.
+_BATCH_VALUES = 2**18
+# However tiny they are, each channel has its percentiles, which take about as much as so many values.
+_LEAST_CHANNEL_VALUES = 128
 
-# An item's (c, z, y, x) values, and its file if that is to be stored as it is.
-_Content = tuple[NDArray[Any], bytes | None]
+
+@dataclass(frozen=True, eq=False)
+class _Batch:
+    """Like images: their positions in the job, their (item, c, z, y, x) values, and any files to store as they are."""
+
+    positions: Sequence[int]
+    values: NDArray[Any]
+    files: Sequence[bytes] = ()
+
+    def split(self, count: int) -> Iterator["_Batch"]:
+        for first in range(0, len(self.positions), count):
+            some = slice(first, first + count)
+            yield _Batch(self.positions[some], self.values[some], self.files[some])
+
+    @classmethod
+    def joined(cls, batches: Sequence["_Batch"]) -> "_Batch":
+        if len(batches) == 1:
+            return batches[0]
+        return cls(
+            positions=[position for batch in batches for position in batch.positions],
+            values=np.concatenate([batch.values for batch in batches]),
+            files=[file for batch in batches for file in batch.files],
+        )
+
+
+def _batch_size(source: Source) -> int:
+    """Return how many images like this one are converted together."""
+    if source.traits.padding:
+        return 1
+    geometry = source.geometry
+    return max(_BATCH_VALUES // (geometry.channels * max(geometry.voxels, _LEAST_CHANNEL_VALUES)), 1)
 
 
 def pack_cost(source: Source) -> int:
     """Return the bytes that a thread needs for one small item: first to read it, then to copy and sort its values."""
     values = source.geometry.values
     reading = source.read_overhead + values * source.bytes_a_value
+    # A whole batch of smaller items takes less than `read_overhead` does.
     working = values * 4 * source.dtype.itemsize
     if not is_counted(source.dtype):
         working += values * _SORTING_BYTES
@@ -102,7 +139,7 @@ class PackJob:
             with ExitStack() as open_files:
                 is_stored = self.options.copy_voxels or self.masks
                 packs = (_Packs if is_stored else _LinkedPacks)(self, sources, open_files)
-                read_errors = self._fill(packs, readable)
+                read_errors = self._add_masks(packs, readable) if self.masks else self._add_images(packs, readable)
                 packs.end_reading()
                 changed = list(compress(readable, watch.changed()))
                 if not changed:
@@ -112,29 +149,91 @@ class PackJob:
                 errors[position] = InputError.of(self.item_ids[position], changed_error(readable.pop(position)))
         return PackResult([], errors)
 
-    def _fill(self, packs: "_Packs", sources: Mapping[int, Source]) -> ItemErrors:
-        """Add the items at these positions, and return the errors of those that can't be used."""
+    def _add_masks(self, packs: "_Packs", sources: Mapping[int, Source]) -> ItemErrors:
+        """Add the masks at these positions, and return the errors of those that can't be used."""
+        assert self.masks
         errors = {}
-        for (position, source), content in zip(sources.items(), self._read(list(sources.values())), strict=True):
+        all_values = read_rows(list(sources.values()), self.share)
+        for (position, source), values in zip(sources.items(), all_values, strict=True):
             try:
-                if isinstance(content, SourceError):
-                    errors[position] = InputError.of(self.item_ids[position], content)
-                elif self.masks:
-                    packs.add_mask(source, self.masks[position], content[0])
+                if isinstance(values, SourceError):
+                    errors[position] = InputError.of(self.item_ids[position], values)
                 else:
-                    packs.add_image(source, self.keys[position], *content)
+                    packs.add_mask(source, self.masks[position], values)
             except UnreadableError as error:
                 errors[position] = InputError.of(self.item_ids[position], source.fault(str(error)))
             except SourceError as error:  # A layer names its own file.
                 errors[position] = InputError.of(self.item_ids[position], error)
-            del content  # Before the next is read.
+            del values  # Before the next is read.
             report_progress(source.geometry.voxels)
         return errors
 
-    def _read(self, sources: Sequence[Source]) -> Iterator[_Content | SourceError]:
-        if self.compression == "source":
-            return map(_read_with_file, sources)
-        return map(_without_file, read_rows(sources, self.share))
+    def _add_images(self, packs: "_Packs", sources: Mapping[int, Source]) -> ItemErrors:
+        """Add the images at these positions, and return the errors of those that can't be used."""
+        errors: ItemErrors = {}
+
+        def add(batch: _Batch) -> None:
+            first = batch.positions[0]
+            keys = [self.keys[position] for position in batch.positions]
+            try:
+                packs.add_images([sources[position] for position in batch.positions], keys, batch.values, batch.files)
+            except UnreadableError as error:
+                if len(keys) == 1:
+                    errors[first] = InputError.of(self.item_ids[first], sources[first].fault(str(error)))
+                    return
+            else:
+                return
+            # Nothing was added. Halving finds the bad images, and keeps the order of the others.
+            for half in batch.split((len(keys) + 1) // 2):
+                add(half)
+
+        for batch in _in_batches(self._read(sources, errors), sources):
+            add(batch)
+            report_progress(len(batch.positions) * sources[batch.positions[0]].geometry.voxels)
+            del batch  # Before the next is read.
+        return errors
+
+    def _read(self, sources: Mapping[int, Source], errors: ItemErrors) -> Iterator[_Batch]:
+        """Yield the images as they come from their files. Those that can't be read go to `errors`."""
+        positions = list(sources)
+        in_order = list(sources.values())
+        blocks = read_blocks(in_order, _block_bytes(in_order, self.share))
+        done = 0
+        while done < len(positions):
+            files: list[bytes] = []
+            values = _read_with_file(in_order[done], files) if self.compression == "source" else next(blocks)
+            if isinstance(values, SourceError):
+                errors[positions[done]] = InputError.of(self.item_ids[positions[done]], values)
+                report_progress(in_order[done].geometry.voxels)
+                done += 1
+            else:
+                yield _Batch(positions[done : done + len(values)], values, files)
+                done += len(values)
+            del values
+
+
+def _in_batches(pieces: Iterator[_Batch], sources: Mapping[int, Source]) -> Iterator[_Batch]:
+    """Cut up the rows that were read together, and join like images that were read one by one."""
+    held: list[_Batch] = []
+    size = 1
+    for piece in pieces:
+        source = sources[piece.positions[0]]
+        is_single = len(piece.positions) == 1
+        if held and not (is_single and are_alike(sources[held[0].positions[0]], source)):
+            yield _Batch.joined(held)
+            held.clear()
+        if not held:
+            size = _batch_size(source)
+        if is_single:
+            held.append(piece)
+        else:
+            yield from piece.split(size)
+        del piece
+        if len(held) == size:
+            yield _Batch.joined(held)
+            held.clear()
+    if held:
+        yield _Batch.joined(held)
 
 
 def split_readable(
@@ -153,21 +252,21 @@ def split_readable(
 
 def read_rows(sources: Sequence[Source], share: int) -> Iterator[NDArray[Any] | SourceError]:
     """Yield each item's values, or why they can't be read. Rows of a stack are read together, within `share`."""
+    return read_whole(sources, _block_bytes(sources, share))
+
+
+def _block_bytes(sources: Sequence[Source], share: int) -> int:
     spare_bytes = max(share - pack_cost(sources[0]), 0) if sources else 0
-    return read_whole(sources, PIECE_BYTES + spare_bytes)
+    return PIECE_BYTES + spare_bytes
 
 
-def _without_file(values: NDArray[Any] | SourceError) -> _Content | SourceError:
-    return values if isinstance(values, SourceError) else (values, None)
-
-
-def _read_with_file(source: Source) -> _Content | SourceError:
-    """Read a picture file once, since the statistics must be those of the very bytes that are stored."""
+def _read_with_file(source: Source, files: list[bytes]) -> NDArray[Any] | SourceError:
+    """Read a picture and add its file to `files`. The statistics must be those of the very bytes that are stored."""
     assert isinstance(source.array, Picture)
     try:
         with naming(source.file.path):
-            data = source.array.path.read_bytes()
-            return source.array.decode(data).transpose(2, 0, 1)[:, None], data
+            files.append(source.array.path.read_bytes())
+            return source.array.decode(files[-1]).transpose(2, 0, 1)[None, :, None]
     except SourceError as error:
         return error
 
@@ -206,24 +305,45 @@ class _Packs:
         voxels = stored_voxels(codes, values)  # First, so that a bad mask opens no pack.
         self._writer(voxels.dtype).add(mask_fields(source, work, codes), voxels)
 
-    def add_image(self, source: Source, key: int, values: NDArray[Any], file: bytes | None) -> None:
-        voxels = WholeVoxels(np.require(values, source.dtype, ["C", "W"]))
-        store = partial(encode, voxels.values)
-        stored, record = convert_image(source, origin_of(source, key), voxels, self._options, store)
-        self._add(source, record, stored, file)
-        self._count(voxels, stored.dtype)
+    def add_images(
+        self, sources: Sequence[Source], keys: Sequence[int], values: NDArray[Any], files: Sequence[bytes]
+    ) -> None:
+        """Add all these like images, or raise `UnreadableError` and add none."""
+        if self._options.clip and len(values) > 1:
+            values = values.copy()  # They may have to be converted again without a bad one.
+        voxels = WholeVoxels(np.require(values, sources[0].dtype, ["C", "W"]))
+        stored: dict[np.dtype[Any], NDArray[Any]] = {}
 
-    def _add(self, source: Source, record: ItemRecord, stored: NDArray[Any], file: bytes | None) -> None:
-        self._writer(stored.dtype).add(record, stored if file is None else file)
+        def store(items: Integers, encoding: Encoding) -> Floats:
+            codes, squared_errors = encode(_rows_of(voxels.values, items), encoding)
+            if len(items) == len(values):
+                stored.clear()
+                stored[encoding.dtype] = codes
+            else:
+                stored.setdefault(encoding.dtype, np.empty(values.shape, encoding.dtype))[items] = codes
+            return squared_errors
 
-    def _count(self, voxels: WholeVoxels, dtype: np.dtype[Any]) -> None:
-        """Add an item to the histogram of its pack, unless memory allows that pack none."""
+        origins = list(map(origin_of, sources, keys))
+        for group, records in convert_images(sources, origins, voxels, self._options, store):
+            dtype = group.encoding.dtype
+            items = group.items.tolist()
+            content = [files[item] for item in items] if files else _rows_of(stored[dtype], group.items)
+            self._add(dtype, [sources[item] for item in items], records, content)
+            self._count(dtype, voxels, group.items)
+
+    def _add(
+        self, dtype: np.dtype[Any], sources: list[Source], records: ItemRecords, content: NDArray[Any] | list[bytes]
+    ) -> None:
+        self._writer(dtype).add_many(records, content)
+
+    def _count(self, dtype: np.dtype[Any], voxels: WholeVoxels, items: Integers) -> None:
+        """Add items to the histogram of their pack, unless memory allows that pack none."""
         if dtype not in self._histograms:
-            channels = len(voxels.values)
+            channels = voxels.values.shape[1]
             if (len(self._histograms) + 1) * channels > _histograms_allowed(channels):
                 return
-            self._histograms[dtype] = PackHistogram(voxels)
-        self._histograms[dtype].add(voxels)
+            self._histograms[dtype] = PackHistogram(voxels, int(items[0]))
+        self._histograms[dtype].add(voxels, items)
 
     def end_reading(self) -> None:
         """Take from the sources whatever else `finish` needs."""
@@ -237,6 +357,11 @@ class _Packs:
         return histogram.quantiles() if histogram else ()
 
 
+def _rows_of(values: NDArray[Any], items: Integers) -> NDArray[Any]:
+    """Take some items, which are in order. Taking all of them makes no copy."""
+    return values if len(items) == len(values) else values[items]
+
+
 class _LinkedPacks(_Packs):
     """The packs of a job whose images stay in their sources."""
 
@@ -245,16 +370,17 @@ class _LinkedPacks(_Packs):
         self._linked: dict[np.dtype[Any], tuple[LinkedPackWriter, list[Source]]] = {}
         self._links: dict[np.dtype[Any], Columns] = {}
 
-    def _add(self, source: Source, record: ItemRecord, stored: NDArray[Any], file: bytes | None) -> None:
-        dtype = stored.dtype
+    def _add(
+        self, dtype: np.dtype[Any], sources: list[Source], records: ItemRecords, content: NDArray[Any] | list[bytes]
+    ) -> None:
         if dtype not in self._linked:
             self._linked[dtype] = (
                 LinkedPackWriter(self._root, replace(self._storage, dtype=dtype), len(self._shapes)),
                 [],
             )
-        writer, sources = self._linked[dtype]
-        writer.add(record)
-        sources.append(source)
+        writer, linked_sources = self._linked[dtype]
+        writer.add(records)
+        linked_sources += sources
 
     def end_reading(self) -> None:
         self._links = {dtype: link_small_items(sources) for dtype, (_, sources) in self._linked.items()}

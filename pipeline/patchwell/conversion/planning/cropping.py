@@ -27,7 +27,8 @@ from patchwell.formats.arrays.raw import RawArray, ReadInOrder
 from patchwell.formats.arrays.views import with_leaves
 from patchwell.formats.header import PIECE_BYTES, BlockArray
 from patchwell.fs.failures import unless_passing
-from patchwell.sources.source import Source, read_pieces, read_whole
+from patchwell.sources.source import Source, read_pieces
+from patchwell.sources.whole_items import read_whole
 from patchwell.store.versions import Version
 
 # About how many of an item's values the threshold of its foreground is taken from.

@@ -1,14 +1,13 @@
-"""Measuring an item, whether it is held whole or read in shards."""
+"""Measuring items, whether they are held whole and many at a time, or one is read in shards."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from patchwell.core.arrays import Floats
+from patchwell.core.arrays import Booleans, Floats, Integers
 from patchwell.core.compiled import kernel
 from patchwell.core.lazy import lazy_property
 from patchwell.core.quantiles import Quantiles
@@ -28,22 +27,24 @@ Padding = tuple[float, float]
 
 
 class ChannelStatistics(NamedTuple):
-    """What a pass found of one channel's finite values. The fields are explained in `Measurement`."""
+    """What a pass found of the finite values of each item and channel. The fields are explained in `Measurement`."""
 
-    finite_count: int
-    mean: float
-    std: float
-    low: float
-    high: float
-    core_std: float
-    bulk_std: float
-    dark: float
-    bright: float
+    finite_count: Integers
+    mean: Floats
+    std: Floats
+    low: Floats
+    high: Floats
+    core_std: Floats
+    bulk_std: Floats
+    dark: Floats
+    bright: Floats
 
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """What is known of an item's values before they are stored. The arrays have a value for each channel.
+    """What is known of some items' values before they are stored.
+
+    The flags have an entry for each item, and the other arrays one for each item and channel.
 
     Attributes:
         moments: The counts, mean, std and range.
@@ -58,14 +59,21 @@ class Measurement:
     """
 
     moments: Moments
-    whole: bool
-    by_255: bool
-    has_zero: bool
+    whole: Booleans
+    by_255: Booleans
+    has_zero: Booleans
     core_std: Floats
     bulk_std: Floats
     dark: Floats
     bright: Floats
     padding: Padding | None = None
+
+    def take(self, items: Integers | int) -> "Measurement":
+        """Return the measurement of these items. For a single number, the arrays lose their axis of items."""
+        moments = Moments(*(column[items] for column in vars(self.moments).values()))
+        columns = (self.whole, self.by_255, self.has_zero, self.core_std, self.bulk_std, self.dark, self.bright)
+        whole, by_255, has_zero, core_std, bulk_std, dark, bright = (np.asarray(column[items]) for column in columns)
+        return Measurement(moments, whole, by_255, has_zero, core_std, bulk_std, dark, bright, self.padding)
 
     @property
     def with_padding(self) -> "Measurement":
@@ -95,14 +103,14 @@ def foreground_threshold(dark: Floats, bright: Floats) -> Floats:
 
 
 class Voxels(ABC):
-    """The values of one item, and a way to make a pass over them.
+    """The values of one or more items of one shape and type, and a way to make a pass over them.
 
     Apart from `clip` and `leave_out`, the methods describe what the last call of `scan` found.
 
     Attributes:
         dtype: The type of the values.
         channel_size: How many values each channel has, finite or not.
-        knots: The percentiles that a pack keeps of each channel. None for an item that doesn't go into a pack.
+        knots: The percentiles that a pack keeps of each item and channel. None for an item that doesn't go into a pack.
     """
 
     dtype: np.dtype[Any]
@@ -115,7 +123,7 @@ class Voxels(ABC):
 
     @abstractmethod
     def clip(self, bounds: NDArray[Any]) -> None:
-        """From now on, give the values clipped at a lowest and a highest value for each channel."""
+        """From now on, give the values clipped at a lowest and a highest value for each item and channel."""
 
     @abstractmethod
     def leave_out(self, padding: Padding) -> None:
@@ -123,38 +131,38 @@ class Voxels(ABC):
 
     @abstractmethod
     def percentiles(self, wanted: tuple[float, float]) -> Floats:
-        """Return these percentiles, with a row for each channel."""
+        """Return these percentiles, for each item and channel."""
 
     @abstractmethod
-    def channel_statistics(self) -> list[ChannelStatistics]:
-        """Return the statistics of each channel."""
+    def channel_statistics(self) -> ChannelStatistics:
+        """Return the statistics of each item and channel."""
 
     @abstractmethod
-    def are_whole(self) -> bool:
-        """Return whether every value is a whole number."""
+    def are_whole(self) -> Booleans:
+        """Return for each item whether every value is a whole number."""
 
     @abstractmethod
-    def are_by_255(self) -> bool:
-        """Return whether every value is k/255 for a whole k."""
+    def are_by_255(self) -> Booleans:
+        """Return for each item whether every value is k/255 for a whole k."""
 
     @abstractmethod
-    def has_zero(self) -> bool:
-        """Return whether some value is exactly 0."""
+    def have_zero(self) -> Booleans:
+        """Return for each item whether some value is exactly 0."""
 
     @abstractmethod
     def quantiles(self) -> list[Quantiles]:
-        """Return the distribution of each channel."""
+        """Return the distribution of each channel of the first item."""
 
 
 def measure(
     voxels: Voxels, clip_percentiles: tuple[float, float] | None, padding: Padding | None = None
 ) -> Measurement:
-    """Measure an item's values.
+    """Measure each item's values.
 
     Args:
-        voxels: A `WholeVoxels` for a small item, or a `ShardedVoxels` for a large one.
+        voxels: A `WholeVoxels` for small items, or a `ShardedVoxels` for a large one.
         clip_percentiles: The percentiles at which to clip each channel first, if any. `voxels` stays clipped.
-        padding: The values to leave out, unless there are no others.
+        padding: The values to leave out, unless there are no others. It is for a single item only.
 
     Returns:
         The statistics of the values after any clipping.
@@ -163,7 +171,7 @@ def measure(
         UnreadableError: A channel has no finite value, or has values that float32 can't hold.
 
     Example:
-        threshold = measure(WholeVoxels(values), (0.1, 99.9)).threshold(is_dark=False)
+        threshold = measure(WholeVoxels(values[None]), (0.1, 99.9)).take(0).threshold(is_dark=False)
     """
     voxels.scan()
     everything = _found(voxels)
@@ -182,9 +190,9 @@ def measure(
     return replace(
         found,
         moments=replace(found.moments, non_finite=everything.moments.non_finite),
-        whole=found.whole and everything.whole,
-        by_255=found.by_255 and everything.by_255,
-        has_zero=found.has_zero or everything.has_zero,
+        whole=found.whole & everything.whole,
+        by_255=found.by_255 & everything.by_255,
+        has_zero=found.has_zero | everything.has_zero,
         padding=padding,
     )
 
@@ -206,24 +214,23 @@ def is_padding(values: NDArray[Any], padding: Padding) -> NDArray[np.bool_]:
 
 def _found(voxels: Voxels) -> Measurement:
     """Sum up the last pass."""
-    counts, mean, std, low, high, core_std, bulk_std, dark, bright = np.array(voxels.channel_statistics()).T
-    finite_counts = counts.astype(np.int64)
-    moments = Moments(finite_counts, voxels.channel_size - finite_counts, mean, std, low, high)
+    counts, mean, std, low, high, core_std, bulk_std, dark, bright = voxels.channel_statistics()
+    moments = Moments(counts, voxels.channel_size - counts, mean, std, low, high)
     whole = voxels.are_whole()
-    by_255 = whole or voxels.are_by_255()
-    return Measurement(moments, whole, by_255, voxels.has_zero(), core_std, bulk_std, dark, bright)
+    by_255 = whole if whole.all() else whole | voxels.are_by_255()
+    return Measurement(moments, whole, by_255, voxels.have_zero(), core_std, bulk_std, dark, bright)
 
 
-def check_has_values(finite_counts: Iterable[int]) -> None:
+def check_has_values(finite_counts: ArrayLike) -> None:
     """Raise `UnreadableError` unless every channel has a finite value."""
-    if not all(finite_counts):
+    if not np.asarray(finite_counts).all():
         raise UnreadableError("it holds nothing but NaN or infinity")
 
 
-def check_range(low: float, high: float) -> None:
-    """Raise `UnreadableError` if a channel with this range is too large or too small for float32."""
-    peak = max(-low, high)
-    if peak and not _SMALLEST_FLOAT32 <= peak <= _LARGEST_FLOAT32:
+def check_range(lows: Floats | float, highs: Floats | float) -> None:
+    """Raise `UnreadableError` if a channel with one of these ranges is too large or too small for float32."""
+    peaks = np.maximum(-lows, highs)
+    if ((peaks > _LARGEST_FLOAT32) | ((peaks < _SMALLEST_FLOAT32) & (peaks != 0))).any():
         raise UnreadableError("it holds values beyond the range of float32, in which items are streamed")
 
 
@@ -233,12 +240,13 @@ def _as_bounds(percentiles: Floats, dtype: np.dtype[Any]) -> NDArray[Any]:
         return percentiles.astype(dtype)
     # float64 rounds the largest 64-bit integers up and out of range.
     largest = np.iinfo(dtype).max
-    return np.array([[min(round(value), largest) for value in channel] for channel in percentiles.tolist()], dtype)
+    bounds = [min(round(value), largest) for value in percentiles.ravel().tolist()]
+    return np.array(bounds, dtype).reshape(percentiles.shape)
 
 
 def clip_in_place(values: NDArray[Any], bounds: NDArray[Any], padding: Padding | None = None) -> None:
-    """Clip (c, z, y, x) values at a lowest and a highest value for each channel. NaN, infinity and padding stay."""
-    low, high = bounds.T[..., None, None, None]
+    """Clip (..., z, y, x) values at (..., 2) lowest and highest values. NaN, infinity and padding stay."""
+    low, high = np.moveaxis(bounds, -1, 0)[..., None, None, None]
     is_clipped = np.isfinite(values) if values.dtype.kind == "f" else True
     if padding:
         is_clipped = is_clipped & ~is_padding(values, padding)
@@ -246,15 +254,15 @@ def clip_in_place(values: NDArray[Any], bounds: NDArray[Any], padding: Padding |
 
 
 def as_floats(values: NDArray[Any]) -> NDArray[np.floating[Any]]:
-    """Flatten values, as float32 where that is exact and else as float64, so that kernels compile for two types."""
-    return values.reshape(-1).astype(np.result_type(values.dtype, np.float32), copy=False)
+    """Return values as float32 where that is exact and else as float64, so that kernels compile for two types."""
+    return values.astype(np.result_type(values.dtype, np.float32), copy=False)
 
 
 @kernel
 def on_lattice(values: NDArray[np.floating[Any]], steps: float, tolerance: float) -> bool:
     """Return whether every value is a whole multiple of 1/steps, to within a relative tolerance."""
-    for value in values:
-        scaled = value * steps
+    for position in range(len(values)):
+        scaled = values[position] * steps
         if abs(scaled - np.rint(scaled)) > tolerance * abs(scaled):
             return False
     return True

@@ -1,4 +1,4 @@
-"""The distribution of all the values in a pack, gathered item by item."""
+"""The distribution of all the values in a pack, gathered a few items at a time."""
 
 import numpy as np
 
@@ -18,20 +18,22 @@ class PackHistogram:
     It starts empty, so the first item must be added too. Every item must have been measured.
     """
 
-    def __init__(self, first: WholeVoxels) -> None:
-        self._centres = [float(distinct[np.searchsorted(ends, ends[-1] // 2)]) for distinct, ends in first.runs]
-        self._counts = np.zeros((len(self._centres), BINS), np.int64)
-        self._lows = first.knots[:, 0]
-        self._highs = first.knots[:, -1]
+    def __init__(self, voxels: WholeVoxels, first: int) -> None:
+        channels = voxels.values.shape[1]
+        rows = map(voxels.runs.row, range(first * channels, (first + 1) * channels))
+        self._centres = np.array([distinct[np.searchsorted(ends, ends[-1] // 2)] for distinct, ends in rows])
+        self._counts = np.zeros((channels, BINS), np.int64)
+        self._lows = voxels.knots[first, :, 0]
+        self._highs = voxels.knots[first, :, -1]
         self._whole = True
 
-    def add(self, item: WholeVoxels) -> None:
-        """Count an item's values."""
-        self._lows = np.minimum(self._lows, item.knots[:, 0])
-        self._highs = np.maximum(self._highs, item.knots[:, -1])
-        self._whole = self._whole and item.are_whole()
-        for (distinct, ends), centre, counts in zip(item.runs, self._centres, self._counts, strict=True):
-            _add_to_bins(distinct, ends, centre, counts)
+    def add(self, voxels: WholeVoxels, items: Integers) -> None:
+        """Count the values of these items."""
+        self._lows = np.minimum(self._lows, voxels.knots[items, :, 0].min(axis=0))
+        self._highs = np.maximum(self._highs, voxels.knots[items, :, -1].max(axis=0))
+        self._whole = self._whole and bool(voxels.are_whole()[items].all())
+        runs = voxels.runs
+        _add_to_bins(runs.distinct, runs.ends, runs.starts, items, self._centres, self._counts)
 
     def quantiles(self) -> list[Quantiles]:
         """Return each channel's distribution.
@@ -40,7 +42,7 @@ class PackHistogram:
         """
         channels = []
         for centre, counts, low, high in zip(self._centres, self._counts, self._lows, self._highs, strict=True):
-            bins = np.flatnonzero(counts)
+            bins = np.flatnonzero(counts != 0)
             summary = ChannelSummary(centre, low=low, high=high, whole=self._whole, bins=bins, counts=counts[bins])
             quantiles = summary.quantiles()
             if abs(quantiles.percentile(50) - centre) > CENTRE_REACH * quantiles.core_std():
@@ -50,9 +52,16 @@ class PackHistogram:
 
 
 @kernel
-def _add_to_bins(distinct: Floats, ends: Integers, centre: float, counts: Integers) -> None:
-    previous_end = 0
-    for run in range(len(distinct)):
-        bits = np.float32(distinct[run] - centre).view(np.uint32)
-        counts[np.uint64(bits >> DROPPED_BITS)] += ends[run] - previous_end
-        previous_end = ends[run]
+def _add_to_bins(
+    distinct: Floats, ends: Integers, starts: Integers, items: Integers, centres: Floats, counts: Integers
+) -> None:
+    for number in range(len(items)):
+        for channel in range(len(centres)):
+            row = items[number] * len(centres) + channel
+            centre = centres[channel]
+            previous_end = 0
+            for run in range(starts[row], starts[row + 1]):
+                end = ends[np.uint64(run)]
+                bits = np.float32(distinct[np.uint64(run)] - centre).view(np.uint32)
+                counts[channel, np.uint64(bits >> DROPPED_BITS)] += end - previous_end
+                previous_end = end

@@ -23,7 +23,7 @@ from patchwell.conversion.statistics.measure import (
     is_padding,
     on_lattice,
 )
-from patchwell.core.arrays import Floats
+from patchwell.core.arrays import Booleans, Floats
 from patchwell.core.compiled import LANES, kernel
 from patchwell.core.quantiles import Quantiles
 from patchwell.core.space.geometry import Box, triple
@@ -162,7 +162,7 @@ class ShardedVoxels(Voxels):
             self.executor.progress.add(total=self.channel_size)
         task = partial(summarise_shard, self.blocks, centres)
         self._summaries = self.executor.merged(task, self.blocks.layout.shards, _merge_channels)
-        check_has_values(summary.count for summary in self._summaries)
+        check_has_values([summary.count for summary in self._summaries])
         for summary in self._summaries:
             check_range(summary.low, summary.high)
         self._distributions = [summary.quantiles() for summary in self._summaries]
@@ -176,42 +176,38 @@ class ShardedVoxels(Voxels):
         return medians
 
     def clip(self, bounds: NDArray[Any]) -> None:
-        self.blocks = replace(self.blocks, bounds=bounds)
+        self.blocks = replace(self.blocks, bounds=bounds[0])
 
     def leave_out(self, padding: Padding) -> None:
         self.blocks = replace(self.blocks, padding=padding)
 
     def percentiles(self, wanted: tuple[float, float]) -> Floats:
-        return np.array([channel.percentile(wanted) for channel in self._distributions])
+        return np.array([[channel.percentile(wanted) for channel in self._distributions]])
 
-    def channel_statistics(self) -> list[ChannelStatistics]:
-        statistics = []
-        for summary, distribution, thinned in zip(self._summaries, self._distributions, self._thinned, strict=True):
-            # These come from the stored knots, so that `stats.percentile` gives just what the index went by.
-            dark, bright = thinned.percentile([DARK_PERCENTILE, BRIGHT_PERCENTILE])
-            statistics.append(
-                ChannelStatistics(
-                    finite_count=summary.count,
-                    mean=summary.mean,
-                    std=summary.std,
-                    low=summary.low,
-                    high=summary.high,
-                    core_std=distribution.core_std(),
-                    bulk_std=distribution.bulk_std(),
-                    dark=dark,
-                    bright=bright,
-                )
-            )
-        return statistics
+    def channel_statistics(self) -> ChannelStatistics:
+        summaries = self._summaries
+        # These come from the stored knots, so that `stats.percentile` gives just what the index went by.
+        robust_ranges = np.array([[knots.percentile([DARK_PERCENTILE, BRIGHT_PERCENTILE]) for knots in self._thinned]])
+        return ChannelStatistics(
+            finite_count=np.array([[summary.count for summary in summaries]], np.int64),
+            mean=np.array([[summary.mean for summary in summaries]]),
+            std=np.array([[summary.std for summary in summaries]]),
+            low=np.array([[summary.low for summary in summaries]]),
+            high=np.array([[summary.high for summary in summaries]]),
+            core_std=np.array([[distribution.core_std() for distribution in self._distributions]]),
+            bulk_std=np.array([[distribution.bulk_std() for distribution in self._distributions]]),
+            dark=robust_ranges[..., 0],
+            bright=robust_ranges[..., 1],
+        )
 
-    def are_whole(self) -> bool:
-        return all(summary.whole for summary in self._summaries)
+    def are_whole(self) -> Booleans:
+        return np.array([all(summary.whole for summary in self._summaries)])
 
-    def are_by_255(self) -> bool:
-        return all(summary.by_255 for summary in self._summaries)
+    def are_by_255(self) -> Booleans:
+        return np.array([all(summary.by_255 for summary in self._summaries)])
 
-    def has_zero(self) -> bool:
-        return any(summary.has_zero for summary in self._summaries)
+    def have_zero(self) -> Booleans:
+        return np.array([any(summary.has_zero for summary in self._summaries)])
 
     def quantiles(self) -> list[Quantiles]:
         return self._thinned
@@ -239,7 +235,7 @@ def _with_block(
     has_zero = summary.has_zero
     histogram[summary.bins] = summary.counts
     for _, tile in blocks.tiles(box, block, slice(channel, channel + 1)):
-        values = as_floats(tile)
+        values = as_floats(tile.reshape(-1))
         if blocks.padding:
             values = values[~is_padding(values, blocks.padding)]
         _accumulate(values, summary.centre, totals, histogram)

@@ -1,111 +1,175 @@
-"""The compiled loops behind the patch index."""
+"""The compiled loops behind the patch index.
+
+They make no arrays and use none of NumPy's functions, which would take numba seconds to compile.
+"""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.core.arrays import Integers
+from patchwell.core.arrays import Booleans, Integers
 from patchwell.core.compiled import kernel, not_literal
 from patchwell.core.space.geometry import Triple
 
-# Along z, y and x, where the patches of a grid start, counted from a box's first voxel.
-PatchStarts = tuple[Integers, Integers, Integers]
+# One array for each of z, y and x.
+ByAxis = tuple[Integers, Integers, Integers]
+
+
+class Cells(NamedTuple):
+    """How the edges of some patches cut a box into cells. Those are counted first, so that each voxel is read once.
+
+    Attributes:
+        edges: Where the cells start, and where the last one ends.
+        spans: For each patch, its first cell and the one after its last.
+    """
+
+    edges: ByAxis
+    spans: ByAxis
+
+    @classmethod
+    def of(cls, starts: ByAxis, size: Triple, shape: Triple) -> "Cells":
+        """Cut a box of this shape by the patches that have these starts, counted from its first voxel."""
+        edges = []
+        spans = []
+        for axis_starts, side, length in zip(starts, size, shape, strict=True):
+            ends = np.clip(axis_starts[:, None] + (0, side), 0, length)
+            edges.append(np.unique(ends))
+            spans.append(np.searchsorted(edges[-1], ends))
+        return cls((edges[0], edges[1], edges[2]), (spans[0], spans[1], spans[2]))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of cells along each axis."""
+        return tuple(max(len(edges) - 1, 0) for edges in self.edges)
+
+
+def count_marked(marks: Booleans, cells: Cells) -> Integers:
+    """Count the marked voxels in an (item, z, y, x) array, for each item and each patch along z, y and x."""
+    counts = np.zeros((len(marks), *(count + 1 for count in cells.shape)), np.int64)
+    columns = np.zeros(marks.shape[-1], np.int32)
+    _count_marks(np.ascontiguousarray(marks).view(np.uint8), *cells.edges, columns, counts)
+    # Along one axis after another, a patch's count is the difference of two running sums.
+    for axis, spans in enumerate(cells.spans, 1):
+        counts = counts.cumsum(axis)
+        counts = counts.take(spans[:, 1], axis) - counts.take(spans[:, 0], axis)
+    return counts
 
 
 @kernel
-def count_in_patches(ids: NDArray[np.int32], starts: PatchStarts, size: Triple) -> Integers:
+def _count_marks(
+    marks: NDArray[np.uint8],
+    z_edges: Integers,
+    y_edges: Integers,
+    x_edges: Integers,
+    columns: NDArray[np.int32],
+    counts: Integers,
+) -> None:
+    """Write each cell's count to `counts`, one place further along every axis. `columns` is scratch space."""
+    for item in range(len(marks)):
+        for z in range(1, len(z_edges)):
+            for y in range(1, len(y_edges)):
+                for column in range(len(columns)):
+                    columns[column] = 0
+                for plane in range(z_edges[z - 1], z_edges[z]):
+                    for row in range(y_edges[y - 1], y_edges[y]):
+                        for column in range(len(columns)):
+                            columns[column] += marks[item, np.uint64(plane), np.uint64(row), column]
+                for x in range(1, len(x_edges)):
+                    count = 0
+                    for column in range(x_edges[x - 1], x_edges[x]):
+                        count += columns[np.uint64(column)]
+                    counts[item, z, y, x] = count
+
+
+def count_in_patches(ids: NDArray[np.int32], cells: Cells) -> Integers:
     """Count the voxels of each class but 0 that each patch has in a box of class ids.
 
-    The patches' edges cut the box into cells. Those are counted first, so each voxel is read once however the patches
-    overlap.
-
     Returns:
-        Rows of (z, y, x, class, voxels), in which z, y and x are the patch's positions in `starts`.
+        Rows of (z, y, x, class, voxels) in order, in which z, y and x are the patch's positions in `cells.spans`.
     """
-    edges = [
-        np.unique(np.clip(np.append(starts[axis], starts[axis] + size[axis]), 0, ids.shape[axis])) for axis in range(3)
-    ]
-    cells = (len(edges[0]) - 1, len(edges[1]) - 1, len(edges[2]) - 1)
+    highest = int(ids.max())
     # The voxels of each class so far, and a list of the classes that have any, so that only those need resetting.
-    tally = np.zeros(ids.max() + 1, np.int64)
-    seen = np.zeros_like(tally)
-
+    tally = np.zeros(highest + 1, np.int64)
+    seen = np.zeros(highest + 1, np.int64)
     # The (class, voxels) pairs of all cells, and where each cell's pairs start.
-    pairs = [(0, 0) for _ in range(0)]  # This is how numba learns an empty list's type.
-    pair_starts = [0]
-    for z, y, x in np.ndindex(cells):
-        classes = not_literal(0)
-        for plane in range(edges[0][z], edges[0][z + 1]):
-            for row in range(edges[1][y], edges[1][y + 1]):
-                classes = _add_run(ids[plane, row, edges[2][x] : edges[2][x + 1]], tally, seen, classes)
-        for class_id in seen[:classes]:
-            pairs.append((class_id, tally[class_id]))
-            tally[class_id] = 0
-        pair_starts.append(len(pairs))
+    cell_count = math.prod(cells.shape)
+    pairs = np.empty((min(cell_count * highest, ids.size), 2), np.int64)
+    pair_starts = np.zeros(cell_count + 1, np.int64)
+    _count_cells(ids, *cells.edges, tally, seen, pairs, pair_starts)
 
-    # Along each axis, each patch's first cell and the one after its last.
-    firsts = [np.searchsorted(edges[axis], np.maximum(starts[axis], 0)) for axis in range(3)]
-    stops = [np.searchsorted(edges[axis], np.minimum(starts[axis] + size[axis], ids.shape[axis])) for axis in range(3)]
-    counts = [0 for _ in range(0)]
-    for z, y, x in np.ndindex(len(starts[0]), len(starts[1]), len(starts[2])):
-        classes = not_literal(0)
-        for cell_z in range(firsts[0][z], stops[0][z]):
-            for cell_y in range(firsts[1][y], stops[1][y]):
-                row_start = (cell_z * cells[1] + cell_y) * cells[2]
-                for pair in range(pair_starts[row_start + firsts[2][x]], pair_starts[row_start + stops[2][x]]):
-                    classes = _add(pairs[pair][0], pairs[pair][1], tally, seen, classes)
-        for class_id in np.sort(seen[:classes]):
-            counts.extend((z, y, x, class_id, tally[class_id]))
-            tally[class_id] = 0
-    return np.array(counts).reshape(-1, 5)
+    _, height, width = cells.shape
+    of_cells = (pairs, pair_starts, height, width, *cells.spans, tally, seen)
+    # The first pass only finds how many rows there are.
+    counts = np.empty((_sum_cells(*of_cells, np.empty((0, 5), np.int64)), 5), np.int64)
+    _sum_cells(*of_cells, counts)
+    return counts[np.lexsort(counts.T[3::-1])] if highest > 1 else counts
 
 
 @kernel
-def count_above(
-    values: NDArray[np.float32], thresholds: NDArray[np.float32], starts: PatchStarts, size: Triple
-) -> Integers:
-    """Count each patch's foreground in a (c, z, y, x) box: the voxels in which any channel is above its threshold.
+def _count_cells(
+    ids: NDArray[np.int32],
+    z_edges: Integers,
+    y_edges: Integers,
+    x_edges: Integers,
+    tally: Integers,
+    seen: Integers,
+    pairs: Integers,
+    pair_starts: Integers,
+) -> None:
+    cell = 0
+    pair = 0
+    for z in range(1, len(z_edges)):
+        for y in range(1, len(y_edges)):
+            for x in range(1, len(x_edges)):
+                classes = not_literal(0)
+                for plane in range(z_edges[z - 1], z_edges[z]):
+                    for row in range(y_edges[y - 1], y_edges[y]):
+                        classes = _add_run(ids[plane, row, x_edges[x - 1] : x_edges[x]], tally, seen, classes)
+                for number in range(classes):
+                    pairs[pair, 0] = seen[number]
+                    pairs[pair, 1] = tally[seen[number]]
+                    tally[seen[number]] = 0
+                    pair += 1
+                cell += 1
+                pair_starts[cell] = pair
 
-    Returns:
-        Rows as `count_in_patches` gives them, with the foreground as class 1.
-    """
-    channels, depth, height, width = values.shape
-    # For each plane and each row of patches, the foreground in each column.
-    columns = np.empty((depth, len(starts[1]), width), np.int32)
-    # For the present plane, the foreground above each voxel.
-    above = np.zeros((height + 1, width), np.int32)
-    for z in range(depth):
-        for y in range(height):
-            for x in range(width):
-                above[y + 1, x] = above[y, x] + (values[0, z, y, x] > thresholds[0])
-            for channel in range(1, channels):
-                for x in range(width):
-                    # Storing in either case lets the loop vectorise.
-                    is_foreground = values[channel, z, y, x] > thresholds[channel]
-                    above[y + 1, x] = above[y, x] + 1 if is_foreground else above[y + 1, x]
-        for patch_y, top in enumerate(starts[1]):
-            for x in range(width):
-                columns[z, patch_y, x] = above[min(top + size[1], height), x] - above[max(top, 0), x]
 
-    counts = np.ones((len(starts[0]) * len(starts[1]) * len(starts[2]), 5), np.int64)
-    filled = 0
-    # For the present row of patches, the foreground to the left of each column.
-    before = np.zeros(width + 1, np.int64)
-    for patch_z, front in enumerate(starts[0]):
-        for patch_y in range(len(starts[1])):
-            before[:] = 0
-            for z in range(max(front, 0), min(front + size[0], depth)):
-                for x in range(width):
-                    before[x + 1] += columns[z, patch_y, x]
-            for x in range(width):
-                before[x + 1] += before[x]
-            for patch_x, left in enumerate(starts[2]):
-                counts[filled, 0] = patch_z
-                counts[filled, 1] = patch_y
-                counts[filled, 2] = patch_x
-                counts[filled, 4] = before[min(left + size[2], width)] - before[max(left, 0)]
-                # The row of a patch without foreground is overwritten by the next.
-                filled += counts[filled, 4] > 0
-    return counts[:filled]
+@kernel
+def _sum_cells(
+    pairs: Integers,
+    pair_starts: Integers,
+    height: int,
+    width: int,
+    z_spans: Integers,
+    y_spans: Integers,
+    x_spans: Integers,
+    tally: Integers,
+    seen: Integers,
+    counts: Integers,
+) -> int:
+    """Fill in as many rows as `counts` has room for, and return how many there are."""
+    rows = 0
+    for z in range(len(z_spans)):
+        for y in range(len(y_spans)):
+            for x in range(len(x_spans)):
+                classes = not_literal(0)
+                for cell_z in range(z_spans[z, 0], z_spans[z, 1]):
+                    for cell_y in range(y_spans[y, 0], y_spans[y, 1]):
+                        first = (cell_z * height + cell_y) * width
+                        for pair in range(pair_starts[first + x_spans[x, 0]], pair_starts[first + x_spans[x, 1]]):
+                            classes = _add(pairs[pair, 0], pairs[pair, 1], tally, seen, classes)
+                for number in range(classes):
+                    if rows < len(counts):
+                        counts[rows, 0] = z
+                        counts[rows, 1] = y
+                        counts[rows, 2] = x
+                        counts[rows, 3] = seen[number]
+                        counts[rows, 4] = tally[seen[number]]
+                    tally[seen[number]] = 0
+                    rows += 1
+    return rows
 
 
 @kernel
@@ -131,13 +195,13 @@ def _add_run(ids: NDArray[np.int32], tally: Integers, seen: Integers, classes: i
     if not labelled:
         return classes
     if total == labelled * highest:
-        return _add(highest, labelled, tally, seen, classes)
+        return _add(np.int64(highest), labelled, tally, seen, classes)
     # Where classes meet, each still comes in stretches, which are added whole.
     start = 0
     for stop in range(1, len(ids) + 1):
         if stop == len(ids) or ids[stop] != ids[start]:
             if ids[start]:
-                classes = _add(int(ids[start]), stop - start, tally, seen, classes)
+                classes = _add(np.int64(ids[start]), stop - start, tally, seen, classes)
             start = stop
     return classes
 

@@ -1,19 +1,20 @@
 """What a part records of each of its items.
 
 Images and packs both store an `ItemRecord`, field by field, without knowing what the fields mean. To add a field,
-give it an entry among the optional fields of `ItemRecord.of_image`. `Part` is where it is read back.
+give it an entry among the optional fields of `ItemRecords.of_images`. `Part` is where it is read back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from patchwell.core import limits
-from patchwell.core.arrays import Floats
+from patchwell.core.arrays import Floats, Integers
 from patchwell.core.space.geometry import Geometry
 from patchwell.core.space.placement import HeaderTerms, terms_as_fields
 from patchwell.core.space.transform import SourceGrid, Transform
@@ -118,22 +119,22 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class ImageStatistics:
-    """What converting an image found.
+    """What converting some images found. Each array has a row for each image.
 
     Attributes:
-        encoding: How its values are stored.
-        error: The rms error of that encoding, as a fraction of the std.
+        encoding: How their values are stored.
+        errors: The rms error of that encoding, as a fraction of the std.
         flags: The sum of the `ItemFlag` values that apply.
         moments: The statistics of each channel.
-        threshold: For each channel, the value that parts foreground from background.
+        thresholds: For each channel, the value that parts foreground from background.
         knots: For each channel, the percentiles `KNOTS`. None for an item whose own part holds its quantiles.
     """
 
     encoding: Encoding
-    error: float
-    flags: int
+    errors: Floats
+    flags: Integers
     moments: Moments
-    threshold: Floats
+    thresholds: Floats
     knots: Floats | None
 
 
@@ -164,49 +165,79 @@ class ItemRecord:
     codes: CodeTable | None = None
 
     @classmethod
-    def of_image(
-        cls,
-        origin: Origin,
-        statistics: ImageStatistics,
-        *,
-        to_world: Transform | None,
-        terms: HeaderTerms | None = None,
-    ) -> "ItemRecord":
-        """Make the record of an image or a paired image. `to_world` is its place in the world, if that is known."""
-        geometry = origin.geometry
-        spacing = geometry.spacing
-        source_grid, optional_grid_fields = _grid_fields(origin.source_grid, geometry.ndim)
-        fields = {
-            "key": origin.key,
-            "fingerprint": origin.fingerprint,
-            "source_bytes": origin.source_bytes,
-            "shape": geometry.shape,
-            "spacing": tuple(map(float, spacing.sizes)) if spacing else (0.0,) * geometry.ndim,
-            "source_grid": source_grid,
-            "unit": UNITS.index(spacing.unit if spacing else None),
-            "scale": statistics.encoding.scale,
-            "offset": statistics.encoding.offset,
-            "error": statistics.error,
-            "remarks": int(statistics.flags),
-            "threshold": statistics.threshold,
-            **vars(statistics.moments),
-        }
-        if statistics.knots is not None:
-            # As distances from the mean, float32 keeps their digits.
-            with np.errstate(over="ignore"):
-                fields["knots"] = (statistics.knots - statistics.moments.mean[:, None]).astype(np.float32)
-        optional_fields = {
-            "affine": to_world.nifti if to_world else None,
-            **optional_grid_fields,
-            "crop_key": origin.crop_key or None,
-            **terms_as_fields(terms),
-        }
-        return cls(fields, optional_fields)
-
-    @classmethod
     def of_mask(
         cls, *, key: int, source_key: int, source_bytes: int, shape: tuple[int, ...], ids: MaskIds
     ) -> "ItemRecord":
         """Make the record of a mask. `source_key` is its key without the class ids."""
         fields = {"key": key, "source_key": source_key, "source_bytes": source_bytes, "shape": shape}
         return cls(fields, optional_fields={}, mask_ids=ids)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class ItemRecords:
+    """The `ItemRecord` of each of several items, as columns. A column with a single row holds for them all."""
+
+    count: int
+    fields: Mapping[str, NDArray[Any]]
+    optional_fields: Mapping[str, NDArray[Any] | None]
+
+    @classmethod
+    def of_images(
+        cls,
+        origins: Sequence[Origin],
+        statistics: ImageStatistics,
+        *,
+        to_world: Sequence[Transform | None],
+        terms: HeaderTerms | None = None,
+    ) -> "ItemRecords":
+        """Make the records of images or paired images that have one geometry and one source grid.
+
+        `to_world` is the place of each in the world. It is known of all of them or of none.
+        """
+        geometry = origins[0].geometry
+        spacing = geometry.spacing
+        source_grid, optional_grid_fields = _grid_fields(origins[0].source_grid, geometry.ndim)
+        fields = {
+            "key": np.array([origin.key for origin in origins], np.int64),
+            "fingerprint": np.array([origin.fingerprint for origin in origins], np.int64),
+            "source_bytes": np.array([origin.source_bytes for origin in origins], np.int64),
+            "shape": np.array([geometry.shape], np.int64),
+            "spacing": np.array([spacing.sizes if spacing else (0,) * geometry.ndim], np.float64),
+            "source_grid": source_grid[None],
+            "unit": np.array([UNITS.index(spacing.unit if spacing else None)], np.int64),
+            "scale": statistics.encoding.scale,
+            "offset": statistics.encoding.offset,
+            "error": statistics.errors,
+            "remarks": statistics.flags,
+            "threshold": statistics.thresholds,
+            **vars(statistics.moments),
+        }
+        if statistics.knots is not None:
+            # As distances from the mean, float32 keeps their digits.
+            with np.errstate(over="ignore"):
+                fields["knots"] = (statistics.knots - statistics.moments.mean[..., None]).astype(np.float32)
+        affines = [transform.nifti for transform in to_world if transform]
+        crop_keys = [origin.crop_key for origin in origins]
+        optional_fields = {
+            "affine": np.array(affines) if affines else None,
+            **_single_rows(optional_grid_fields),
+            "crop_key": np.array(crop_keys, np.int64) if any(crop_keys) else None,
+            **_single_rows(terms_as_fields(terms)),
+        }
+        return cls(len(origins), fields, optional_fields)
+
+    @classmethod
+    def of_one(cls, record: ItemRecord) -> "ItemRecords":
+        """Return one item's fields as columns."""
+        fields = {name: np.array([value]) for name, value in record.fields.items()}
+        return cls(1, fields, _single_rows(record.optional_fields))
+
+    def first(self) -> ItemRecord:
+        """Return the first item's record, in plain numbers and lists."""
+        fields = {name: column[0].tolist() for name, column in self.fields.items()}
+        optional = {name: None if rows is None else rows[0].tolist() for name, rows in self.optional_fields.items()}
+        return ItemRecord(fields, optional)
+
+
+def _single_rows(fields: Fields) -> dict[str, NDArray[Any] | None]:
+    return {name: None if value is None else np.array([value]) for name, value in fields.items()}

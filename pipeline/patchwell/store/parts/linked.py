@@ -8,7 +8,7 @@ from patchwell.core.quantiles import Quantiles
 from patchwell.fs.paths import Location
 from patchwell.store.links.table import Links, write_links
 from patchwell.store.parts.image import Image, WrittenVoxels
-from patchwell.store.parts.item_record import ItemRecord
+from patchwell.store.parts.item_record import ItemRecords
 from patchwell.store.parts.pack import PACK_KEY, Pack, PackFields
 from patchwell.store.parts.part import RECORD, array_attributes, finish_part, links_folder, new_part
 from patchwell.store.parts.storage import Storage
@@ -70,9 +70,9 @@ class LinkedPackWriter:
         self._storage = storage
         self._fields = PackFields(capacity)
 
-    def add(self, record: ItemRecord) -> None:
-        """Add an item."""
-        self._fields.add(record)
+    def add(self, records: ItemRecords) -> None:
+        """Add some items."""
+        self._fields.add(records)
 
     def finish(self, links: Columns, quantiles: Sequence[Quantiles] = ()) -> str:
         """Write the pack, given the links of its items in their order, and return its name."""

@@ -1,6 +1,6 @@
 """Parts that hold many small items in one shard, so that the number of files follows bytes and not items."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from patchwell.fs import files
 from patchwell.fs.paths import Location
 from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_array, write_array
 from patchwell.store.forms import texts, typed, whole
-from patchwell.store.parts.item_record import Fields, ItemRecord, MaskIds
+from patchwell.store.parts.item_record import ItemRecord, ItemRecords, MaskIds
 from patchwell.store.parts.layout import default_chunk
 from patchwell.store.parts.ome import LEVEL, stored_axes
 from patchwell.store.parts.part import RECORD, Part, ShardRegion, array_attributes, finish_part, new_part
@@ -139,20 +139,21 @@ class PackFields:
         self._columns: Columns = {}
         self._optional_columns: Columns = {}
 
-    def add(self, record: ItemRecord) -> None:
-        """Add an item's fields."""
-        self._set_row(self._columns, record.fields)
-        self._set_row(self._optional_columns, record.optional_fields)
-        self._rows += 1
+    def add(self, records: ItemRecords) -> None:
+        """Add some items' fields."""
+        rows = slice(self._rows, self._rows + records.count)
+        self._set_rows(self._columns, rows, records.fields)
+        self._set_rows(self._optional_columns, rows, records.optional_fields)
+        self._rows = rows.stop
 
-    def _set_row(self, columns: Columns, fields: Fields) -> None:
-        """Fill in one item's values. A column is made only once an item has a value for it."""
-        for name, value in fields.items():
-            if value is None:
+    def _set_rows(self, columns: Columns, rows: slice, fields: Mapping[str, NDArray[Any] | None]) -> None:
+        """Fill in some items' values. A column is made only once an item has a value for it."""
+        for name, values in fields.items():
+            if values is None:
                 continue
             if name not in columns:
-                columns[name] = np.zeros((self._capacity, *np.shape(value)), np.asarray(value).dtype)
-            columns[name][self._rows] = value
+                columns[name] = np.zeros((self._capacity, *values.shape[1:]), values.dtype)
+            columns[name][rows] = values
 
     def attributes(self) -> dict[str, Any]:
         """Return the attributes by which a pack's record names the columns."""
@@ -179,7 +180,7 @@ class _ArrayForm:
 
 
 class PackWriter:
-    """Writes items into a new pack, one at a time. The caller closes it, finished or not.
+    """Writes items into a new pack, as they come. The caller closes it, finished or not.
 
     If the items have one shape, zarr sees the pack as a plain stack of them. Otherwise it sees a list of chunks.
 
@@ -211,19 +212,28 @@ class PackWriter:
 
     def add(self, record: ItemRecord, content: NDArray[Any] | bytes) -> None:
         """Add an item. `content` is its (c, z, y, x) values as they are to be stored, or its picture file."""
-        self._fields.add(record)
         if record.mask_ids:
             self._mask_ids.append(record.mask_ids)
             self._code_rows.append(record.codes.rows if record.codes else _NO_CODES)
-        if isinstance(content, bytes):
-            self._shard.add_bytes(content)
-            self._starts.append(self._shard.length)
+        self.add_many(ItemRecords.of_one(record), [content] if isinstance(content, bytes) else content[None])
+
+    def add_many(self, records: ItemRecords, content: NDArray[Any] | list[bytes]) -> None:
+        """Add images. `content` is their (item, c, z, y, x) values as they are to be stored, or their picture files."""
+        self._fields.add(records)
+        if isinstance(content, list):
+            for file in content:
+                self._shard.add_bytes(file)
+                self._starts.append(self._shard.length)
             return
+        channels = content.reshape(-1, *content.shape[2:])
         # A large picture goes channel by channel, which keeps its copies small.
-        pieces = np.split(content, len(content)) if content.nbytes > _LARGE_BYTES else [content]
+        pieces = np.split(channels, len(channels)) if content.nbytes > _LARGE_BYTES else [channels]
         for piece in pieces:
             self._index += self._shard.add_chunks(self.storage.chunked(piece)).data
-        self._starts.append(len(self._index) // _ENTRY_BYTES)
+        start = self._starts[-1]
+        stop = len(self._index) // _ENTRY_BYTES
+        chunks_an_item = (stop - start) // records.count
+        self._starts += range(start + chunks_an_item, stop + 1, chunks_an_item)
 
     def copy(self, pack: Pack, shard: Shard, row: int) -> None:
         """Add an item of another pack. That pack must be stored alike, except for the shape of its chunks."""

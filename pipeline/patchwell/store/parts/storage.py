@@ -99,15 +99,27 @@ class Storage:
             padded = np.zeros(padded_shape, values.dtype)
             padded[tuple(map(slice, values.shape))] = values
             values = padded
-        # Each axis is split in two: which chunk, and where in that chunk.
-        split_shape = [channels]
-        for length, side in zip(values.shape[1:], self.chunk, strict=True):
-            split_shape += [length // side, side]
-        by_chunk = values.reshape(split_shape).transpose(0, 1, 3, 5, 2, 4, 6)
-        return np.ascontiguousarray(by_chunk, self.dtype.newbyteorder("<")).reshape(-1, math.prod(self.chunk))
+        values = np.ascontiguousarray(values, self.dtype.newbyteorder("<"))
+        chunk_depth, chunk_height, chunk_width = self.chunk
+        _, depth, height, _ = values.shape
+        # Along z and y, each axis is split in two: which chunk, and where in that chunk.
+        split_shape = (channels, depth // chunk_depth, chunk_depth, height // chunk_height, chunk_height, -1)
+        by_chunk = _as_lines(values, chunk_width).reshape(split_shape).transpose(0, 1, 3, 5, 2, 4)
+        return np.ascontiguousarray(by_chunk).reshape(-1).view(values.dtype).reshape(-1, math.prod(self.chunk))
 
     def unchunked(self, chunks: NDArray[Any], extent: Triple) -> NDArray[Any]:
         """Undo `chunked` for an item of this extent."""
-        by_chunk = chunks.view(self.dtype).reshape(self.channels, *map(ceil_div, extent, self.chunk), *self.chunk)
-        padded = by_chunk.transpose(0, 1, 4, 2, 5, 3, 6).reshape(self.channels, *map(round_up, extent, self.chunk))
-        return padded[:, *map(slice, extent)]
+        return self.arranged(chunks.view(self.dtype), extent)
+
+    def arranged(self, chunks: NDArray[Any], extent: Triple) -> NDArray[Any]:
+        """Rearrange values of any type from the order of chunks to (n, z, y, x), for all n boxes that they fill."""
+        chunk_depth, chunk_height, chunk_width = self.chunk
+        split_shape = (-1, *map(ceil_div, extent, self.chunk), chunk_depth, chunk_height)
+        by_line = _as_lines(chunks, chunk_width).reshape(split_shape).transpose(0, 1, 4, 2, 5, 3)
+        padded = np.ascontiguousarray(by_line).reshape(-1).view(chunks.dtype)
+        return padded.reshape(-1, *map(round_up, extent, self.chunk))[:, *map(slice, extent)]
+
+
+def _as_lines(values: NDArray[Any], width: int) -> NDArray[np.void]:
+    """View each line of a chunk as one element, which NumPy moves much faster than a short row."""
+    return values.reshape(-1).view(f"V{width * values.itemsize}")
