@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+WINDOWS ?= .venv-windows
 BIN := $(VENV)/bin
 # A file's tests stay on one worker, so that the datasets they share are prepared once.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -8,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # Tests and benchmarks start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-integration lint bench bench-augment bench-pick bench-scale bench-jobs lock
+.PHONY: demo test test-quick test-integration test-windows lint bench bench-augment bench-training bench-pick bench-scale bench-jobs lock
 
 demo: $(VENV)/.runtime
 	$(BIN)/patchwell demo
@@ -22,6 +23,10 @@ test-quick: $(VENV)/.dev
 test-integration: $(VENV)/.dev
 	$(PYTEST) tests/integration
 
+# Windows' own Python under Wine. It needs Debian's wine and wine64, and micromamba.
+test-windows: $(VENV)/.runtime
+	.ci/windows $(WINDOWS) $(BIN)/python $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,6 +38,9 @@ bench: $(PEERS)/.peers
 
 bench-augment: $(PEERS)/.augmenting
 	cd benchmarks && $(abspath $(PEERS))/bin/python -m augmenting $(ARGS)
+
+bench-training: $(PEERS)/.augmenting
+	cd benchmarks && $(abspath $(PEERS))/bin/python -m augmenting.training $(ARGS)
 
 bench-pick: $(PEERS)/.augmenting
 	$(PEERS)/bin/python benchmarks/picking.py $(ARGS)
@@ -48,6 +56,7 @@ bench-jobs: $(VENV)/.dev
 	$(BIN)/python benchmarks/alike.py
 	$(BIN)/python benchmarks/predicting.py
 	$(BIN)/python benchmarks/targets.py
+	$(BIN)/python benchmarks/cold_start.py
 
 # Resolves afresh, so run it with the oldest Python supported: its pins then suit the newer ones too.
 # Local version labels are cut, since they name a build that an index may not have.

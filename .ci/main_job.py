@@ -20,10 +20,12 @@ else:
     source, points = Path("data/raw/simulated/simulated_1.mrc"), Path("data/raw/simulated/picks.csv")
     volume = mrcfile.read(source).astype(np.float64)
 
-output, command = sys.argv[1], Path(sys.prefix, "bin/patchwell")
-subprocess.run([command, "prepare", source, output, "--points", points, "--patch", "32"], check=True)
-subprocess.run([command, "info", output], check=True)
-subprocess.run([command, "report", output], check=True)
+output = sys.argv[1]
+# pip makes no launcher for Windows when it installs from another system.
+command = [sys.executable, "-m", "patchwell_flows"] if sys.platform == "win32" else [Path(sys.prefix, "bin/patchwell")]
+subprocess.run([*command, "prepare", source, output, "--points", points, "--patch", "32"], check=True)
+for job in ("info", "report", "verify", "prune"):
+    subprocess.run([*command, job, output], check=True)
 
 normalised = (volume - volume.mean()) / volume.std()
 batches = list(pw.open(output).patches(32, sampler="balanced").batches(16))
@@ -32,3 +34,7 @@ for batch in batches:
     expected = [normalised[None, z : z + 32, y : y + 32, x : x + 32] for z, y, x in batch["origin"]]
     np.testing.assert_allclose(batch["image"], expected, atol=1e-3)
 print(f"{len(batches)} batches equal the normalised source")
+
+scores = pw.predict(pw.open(output)[0], lambda batch: batch)
+np.testing.assert_allclose(scores[0], normalised, atol=1e-3)
+print("and so does the prediction of a model that changes nothing")

@@ -17,6 +17,8 @@ _PREFECT_HOME = tempfile.TemporaryDirectory(prefix="patchwell-tests-")
 for _name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[_name]
 os.environ.update(PREFECT_HOME=_PREFECT_HOME.name, PREFECT_SERVER_ANALYTICS_ENABLED="false", DO_NOT_TRACK="1")
+# Whether a test waits for the compiler depends on the tests before it, so that warning would come and go.
+os.environ["PATCHWELL_QUIET_COMPILE"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

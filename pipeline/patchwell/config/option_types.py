@@ -28,6 +28,7 @@ from patchwell.core.units import (
     unit_named,
     with_decimal_point,
 )
+from patchwell.fs.system.names import with_forward_slashes
 
 LEAST_MEMORY = 400_000_000
 _LONGEST_SIDE = 2**31 - 1
@@ -66,7 +67,10 @@ def _parse_target_shape(value: Any) -> Any:
 
 def _parse_globs(value: Any) -> Any:
     # A glob may hold commas, so text is never split.
-    return [value] if isinstance(value, str) else value
+    globs = [value] if isinstance(value, str) else value
+    if not isinstance(globs, list | tuple):
+        return globs
+    return [with_forward_slashes(glob) if isinstance(glob, str) else glob for glob in globs]
 
 
 def _parse_path(value: Any) -> Any:
@@ -77,7 +81,7 @@ def _parse_point_paths(value: Any) -> Any:
     if isinstance(value, str):
         pairs = [_NAMED_PATH.fullmatch(piece) for piece in value.split(",")]
         # A folder's own name may hold an equals sign, as in split=train.
-        if not all(pairs) or os.path.lexists(value.partition("/")[0]):
+        if not all(pairs) or os.path.lexists(with_forward_slashes(value).partition("/")[0]):
             return value
         by_name = {pair[1]: pair[2] for pair in pairs if pair}
         if len(by_name) < len(pairs):

@@ -30,6 +30,9 @@ _MOST_YAML_LEVELS = 8
 _LONG_DOTTED_KEY = re.compile(
     r"""(?m)(?:^[ \t\[]*+|[{,][ \t]*+)(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){32}"""
 )
+# Between double quotes, C:\new is a line break and `ew`. In these, the first backslash isn't doubled.
+_QUOTED_DRIVE = re.compile(r"""(?m)^[^#'\n]*?"(?:\w[\w .-]{0,99}=)?[A-Za-z]:\\(?!\\)""")
+_BACKSLASH_CURE = "between double quotes a backslash starts an escape; write C:/data, or use single quotes: 'C:\\data'"
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,8 @@ def _find_secret(text: str) -> OptionError | None:
 
 def _parse_entries(path: Path, text: str) -> dict[str, Any]:
     """Return the recipe's values by key."""
+    if _QUOTED_DRIVE.search(text):
+        raise OptionError(_BACKSLASH_CURE)
     suffix = path.suffix.lower()
     if suffix == ".toml":
         document = _parse_toml(text)
@@ -151,7 +156,8 @@ def _parse_toml(text: str) -> Any:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise OptionError(f"it is not valid TOML ({error})") from None
+        hint = f"; {_BACKSLASH_CURE}" if re.search(r"Unescaped|hex value|Unicode scalar", str(error)) else ""
+        raise OptionError(f"it is not valid TOML ({error}){hint}") from None
     except RecursionError:
         raise OptionError("its values are nested too deeply") from None
     except ValueError:
@@ -189,6 +195,8 @@ def _parse_yaml(text: str) -> Any:
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         cause = " ".join(str(error).replace('in "<unicode string>",', "in").split())
         hint = "; put a glob in quotes" if "alias" in cause else ""
+        if "escape" in cause:
+            hint = f"; {_BACKSLASH_CURE}"
         raise OptionError(f"it is not valid YAML ({cause}){hint}") from None
     if root is None:
         return {}

@@ -4,7 +4,6 @@ These functions raise a `DatasetError` that names the file, unless they say othe
 """
 
 import errno
-import glob as shell_glob
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from patchwell.fs import system
 from patchwell.fs.backend import Backend, NewFile
 from patchwell.fs.failures import reading, writing
 from patchwell.fs.local import LOCAL, STAGED
@@ -21,6 +21,7 @@ from patchwell.fs.paths import Location, is_local, path_below
 from patchwell.fs.ranges import WORKING_BYTES
 from patchwell.fs.remote import REMOTE
 from patchwell.fs.retrying import retried
+from patchwell.fs.system.globbing import glob as local_glob
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -152,6 +153,11 @@ def remove(path: Location) -> None:
         _backend(path).remove(path)
 
 
+def is_in_use(folder: Location) -> bool:
+    """Whether some program has a file in a folder open, on a system that then won't delete it. Only Windows won't."""
+    return is_local(folder) and system.is_in_use(folder)
+
+
 def sync_folder(folder: Location) -> None:
     """Make the names in a folder durable, as syncing a file does for its bytes."""
     with writing(folder):
@@ -206,8 +212,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 def glob(folder: Location, pattern: str) -> list[str]:
     """Return the paths below a folder that match a shell's pattern, in which `**` stands for any folders."""
     if is_local(folder):
-        matches = shell_glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
-        return [match.rstrip("/") for match in matches]
+        return local_glob(folder, pattern)
     return [path_below(folder, match) for match in folder.glob(pattern)]
 
 

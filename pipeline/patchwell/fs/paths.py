@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from patchwell.errors import OptionError
 from patchwell.fs.credentials import refuse_credentials
+from patchwell.fs.system import names
 from patchwell.fs.url import Url, is_url
 
 if TYPE_CHECKING:
@@ -51,6 +52,9 @@ def located(path: StrPath | Url, folder: StrPath = "") -> Location:
     text = without_local_scheme(text)
     if is_url(text):
         return Url.parse(text)
+    # This comes first, since Windows would turn `out/nul` into its device, and `out.` into `out`.
+    if fault := names.fault_of_path(text):
+        raise OptionError(f"{text}: it can't be a path; {fault}")
     local = absolute_path(text, folder)
     _refuse_impossible(local)
     return local
@@ -58,6 +62,8 @@ def located(path: StrPath | Url, folder: StrPath = "") -> Location:
 
 def _refuse_impossible(path: Path) -> None:
     """Refuse the paths on which `resolve` and `exists` raise errors of their own."""
+    if fault := names.fault_of_length(str(path)):
+        raise OptionError(f"{path}: {fault}")
     try:
         path.stat()
     except ValueError:
@@ -71,7 +77,8 @@ def _refuse_impossible(path: Path) -> None:
 
 def without_local_scheme(text: str) -> str:
     """Turn a URL of a local file into its path, so that it is read as fast as any other."""
-    return text.removeprefix("file://").removeprefix("local://")
+    rest = text.removeprefix("file://").removeprefix("local://")
+    return text if rest == text else names.path_of_file_url(rest)
 
 
 def split_key(text: str) -> tuple[Location, str | None]:
@@ -82,7 +89,8 @@ def split_key(text: str) -> tuple[Location, str | None]:
             return Url.parse(path), key
         return Url.parse(text), None
     if mark and not Path(text).exists():
-        return Path(path), key
+        # As a part of a Windows path, the key has had its slashes turned.
+        return Path(path), names.with_forward_slashes(key)
     return Path(text), None
 
 

@@ -30,7 +30,8 @@ _PACKAGES = {
     "http": "aiohttp",
     "https": "aiohttp",
 }
-_SCHEME = re.compile(r"(?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]*://")
+# One letter is a drive, as in C://data.
+_SCHEME = re.compile(r"(?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+://")
 _CHAIN = re.compile(r"::[A-Za-z][\w+.-]*://")
 
 
@@ -94,7 +95,8 @@ class Url:
 
     def __truediv__(self, below: str | PurePosixPath | Path) -> "Url":
         steps = list(self.steps)
-        for step in str(below).split("/"):
+        text = below if isinstance(below, str) else below.as_posix()
+        for step in text.split("/"):
             if step == "..":
                 del steps[-1:]
             elif step not in ("", "."):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from patchwell.core.diagnostics import Diagnostics
+from patchwell.core.messages import counted, some
 from patchwell.errors import DatasetError
 from patchwell.fs import files
 from patchwell.fs.paths import Location
@@ -24,7 +25,7 @@ class Pruned:
         versions: The number of versions that were deleted.
         parts: The number of parts that were deleted.
         freed_bytes: The size of the deleted files, without the shards that another part still shares by a link.
-        notes: Warnings, such as why no part could be deleted.
+        notes: Warnings, such as what was left because it is in use, or why no part could be deleted.
 
     Example:
         >>> pruned = pw.prune("tomograms.zarr", "1d")
@@ -57,6 +58,11 @@ def prune_dataset(current: Version, keep_seconds: float, *, spare_unpublished: b
     expired = _expired_versions(current, others, deadline)
     remaining = [current.name, *sorted(set(others) - set(expired), reverse=True)]
     unused = _unused_parts(root, remaining, diagnostics)
+    held_versions, held_parts = _in_use(root, expired, unused)
+    if held_versions or held_parts:
+        expired = [name for name in expired if name not in held_versions]
+        unused -= held_parts
+        diagnostics.warn(_in_use_note(held_versions, held_parts))
     if spare_unpublished and unused:
         never_published = unused - _parts_of(root, expired)
         unused -= {name for name in never_published if files.modified(_part_record(root, name)) > deadline}
@@ -107,6 +113,27 @@ def _unused_parts(root: Location, versions: Iterable[str], diagnostics: Diagnost
             return set()
         unused -= needed
     return unused
+
+
+def _in_use(root: Location, versions: Sequence[str], parts: set[str]) -> tuple[list[str], set[str]]:
+    """Return those of some versions and parts that must stay, since Windows deletes no open file.
+
+    A version stays whole if any of its files is open, so that its reader can go on.
+    """
+    held_parts = {name for name in parts if files.is_in_use(part_path(root, name))}
+    held_versions = []
+    for name in versions:
+        has_held_part = bool(held_parts) and not held_parts.isdisjoint(_parts_of(root, [name]))
+        if has_held_part or files.is_in_use(root / VERSIONS / name):
+            held_versions.append(name)
+    return held_versions, held_parts | (parts & _parts_of(root, held_versions))
+
+
+def _in_use_note(versions: Sequence[str], parts: set[str]) -> str:
+    kept = f"{counted(len(versions), 'version')} and {counted(len(parts), 'part')}"
+    return (
+        f"{kept} are in use and weren't deleted ({some([*versions, *sorted(parts)])}); prune again once they are closed"
+    )
 
 
 def _parts_of(root: Location, versions: Iterable[str]) -> set[str]:

@@ -13,6 +13,7 @@ from patchwell.errors import BusyError, DatasetError, OptionError
 from patchwell.fs import failures, files
 from patchwell.fs.failures import unless_passing
 from patchwell.fs.paths import Location, is_local
+from patchwell.fs.system.names import fault_of_length
 from patchwell.store.arrays import read_array
 from patchwell.store.forms import typed
 from patchwell.store.locks import LOCK, confirm_lock, locked
@@ -33,6 +34,8 @@ VERSION_NAME = re.compile(r"\d{8}T\d{6}Z-[0-9a-f]{8}")
 _NEXT_ROOT = "next-root"
 # A folder that holds only these counts as empty. They come from macOS, git and a new ext4 volume.
 _HARMLESS_ENTRIES = {".DS_Store", ".gitkeep", "lost+found"}
+# No path inside a dataset has more characters.
+LONGEST_INNER_PATH = 100
 
 
 def is_dataset(root: Location) -> bool:
@@ -51,6 +54,7 @@ def current_version(root: Location) -> str | None:
     Raises:
         DatasetError: If `root` is no dataset, can't be read, or has a newer format.
     """
+    _refuse_long_path(root)
     attributes = _root_attributes(root)
     if attributes is None:
         _refuse_lost_root(root)
@@ -64,6 +68,12 @@ def current_version(root: Location) -> str | None:
             "upgrade Patchwell"
         )
     return attributes.get("version")
+
+
+def _refuse_long_path(root: Location) -> None:
+    """Windows calls a file missing if its path is too long, which would pass for damage."""
+    if is_local(root) and (fault := fault_of_length(str(root), room=LONGEST_INNER_PATH)):
+        raise DatasetError(f"{root}: {fault}")
 
 
 def _root_attributes(root: Location) -> dict[str, Any] | None:
@@ -118,6 +128,7 @@ def version_to_replace(root: Location) -> str | None:
     """
     if not is_local(root) and set(str(root)) & set("*?["):
         raise OptionError(f"{root}: fsspec takes *, ? and [ for a glob, so the URL of an OUTPUT can't hold them")
+    _refuse_long_path(root)
     if is_dataset(root):
         return current_version(root)
     foreign = _foreign_entries(root)

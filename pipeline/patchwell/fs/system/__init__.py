@@ -8,6 +8,7 @@
 - `limits`: the memory and the cores that the process may use.
 - `processes`: signals, and starting and stopping children.
 - `names`: how paths are spelled, and those that Windows can't have.
+- `globbing`: globs that match the same files everywhere.
 """
 
 import sys

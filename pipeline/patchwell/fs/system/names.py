@@ -23,6 +23,11 @@ def with_forward_slashes(text: str) -> str:
     return text.replace("\\", "/") if IS_WINDOWS else text
 
 
+def as_disk_compares(path: str) -> str:
+    """Return a text that is the same for two paths if the usual file system takes them for one."""
+    return path.lower() if IS_CASE_BLIND else path
+
+
 def path_of_file_url(rest: str) -> str:
     """Return the path in what follows `file://`. On Windows, that has a slash before its drive."""
     return _SLASH_BEFORE_DRIVE.sub("", rest) if IS_WINDOWS else rest

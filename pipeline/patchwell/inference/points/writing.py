@@ -14,6 +14,7 @@ from patchwell.core.units import ANGSTROMS, VOXEL, Length, convert, unit_named
 from patchwell.errors import OptionError
 from patchwell.fs.failures import writing
 from patchwell.fs.paths import StrPath, is_local, located
+from patchwell.fs.system.names import as_disk_compares, fault_of_name
 from patchwell.inference.points.by_item import PointsByItem, checked_points
 from patchwell.inference.way_back import WayBack
 from patchwell.labels.points.writers.copick import write_copick, write_ndjson
@@ -149,6 +150,9 @@ def _angstroms(pixel_size: str | None) -> float | None:
 def _below(folder: Path, name: str) -> Path:
     if not {"", ".", ".."}.isdisjoint(name.split("/")):
         raise OptionError(f"{folder}: {name!r} is no path below it; rename its item with `names`")
+    for step in name.split("/"):
+        if fault := fault_of_name(step):
+            raise OptionError(f"{folder}: {name!r} can't be a file, since {fault}; rename its class or its item")
     return folder / name
 
 
@@ -158,13 +162,15 @@ def _write_together(files: Iterable[_File], target: Path, overwrite: bool) -> li
         nearest = next(folder for folder in (target, *target.parents) if folder.is_dir())
         with TemporaryDirectory(prefix=".patchwell-", dir=nearest) as scratch, ExitStack() as undo:
             staged: dict[Path, Path] = {}
+            taken = set()
             for file, pieces in files:
-                if file in staged:
+                if as_disk_compares(str(file)) in taken:
                     raise OptionError(f"{file}: two classes would both be written to it; rename one")
                 if file.is_dir():
                     raise OptionError(f"{file}: it is a folder; name a file")
                 if file.exists() and not overwrite:
                     raise OptionError(f"{file}: it is there already; choose a new name, or pass overwrite=True")
+                taken.add(as_disk_compares(str(file)))
                 staged[file] = Path(scratch, str(len(staged)))
                 with staged[file].open("wb") as stream:
                     stream.writelines(pieces)
