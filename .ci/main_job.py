@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import mrcfile
@@ -21,8 +22,9 @@ else:
     volume = mrcfile.read(source).astype(np.float64)
 
 output = sys.argv[1]
-# pip makes no launcher for Windows when it installs from another system.
-command = [sys.executable, "-m", "patchwell_flows"] if sys.platform == "win32" else [Path(sys.prefix, "bin/patchwell")]
+command = [Path(sysconfig.get_path("scripts"), "patchwell")]
+if sys.platform == "win32":  # pip makes no launcher when it installs for Wine.
+    command = [sys.executable, "-m", "patchwell_flows"]
 subprocess.run([*command, "prepare", source, output, "--points", points, "--patch", "32"], check=True)
 for job in ("info", "report", "verify", "prune"):
     subprocess.run([*command, job, output], check=True)

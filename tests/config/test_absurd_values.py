@@ -19,7 +19,7 @@ RECIPES = {
     "digits.toml": ("seed = " + "9" * 5000, "too large"),
     "large.yaml": ("#" * 1_000_001, "over 1 MB"),
     "escape.yaml": ('key: "\\U99999999"', "not valid YAML"),
-    "nul.toml": ('masks = "a\\u0000"', "NUL"),
+    "zero.toml": ('masks = "a\\u0000"', "NUL"),
     "both.toml": ('source = "a"\n[[sources]]\nsource = "b"', "both `source` and `sources`"),
     "single.toml": ('[sources]\nsource = "b"', "double brackets"),
     "below.toml": ('[[sources]]\nsource = "b"\npatch = 8', "goes above the first"),

@@ -1,7 +1,6 @@
 """Both backends behind `files` behave alike."""
 
 import errno
-import fcntl
 
 import pytest
 
@@ -11,6 +10,7 @@ from patchwell.fs.paths import is_local
 from patchwell.fs.text import read_text
 from patchwell.fs.url import Url
 from patchwell.store.locks import locked
+from support.systems import not_on_windows
 
 
 @pytest.fixture(params=["disk", "url"])
@@ -74,7 +74,10 @@ def test_an_empty_file_is_text_and_a_binary_one_is_not(root, caplog):
         read_text(root / "binary")
 
 
+@not_on_windows("has no flock")
 def test_the_writers_lock_and_the_flock_of_earlier_releases_exclude_each_other(tmp_path):
+    import fcntl
+
     with locked(tmp_path), (tmp_path / "lock/zarr.json").open("ab") as theirs, pytest.raises(BlockingIOError):
         fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
     with (tmp_path / "lock/zarr.json").open("ab") as theirs:
@@ -83,6 +86,7 @@ def test_the_writers_lock_and_the_flock_of_earlier_releases_exclude_each_other(t
             pass
 
 
+@not_on_windows("has no flock")
 def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch):
     def refuse(descriptor, flags):
         raise OSError(errno.ENOSYS, "Function not implemented")

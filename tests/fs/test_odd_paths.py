@@ -10,25 +10,28 @@ import pytest
 
 import patchwell as pw
 from support.inputs import noise, write_npy, write_picture, write_zarr
+from support.systems import needs_links, not_on_windows
 
-ODD_FILES = {"pipe": os.mkfifo, "loop": lambda path: Path(path).symlink_to(Path(path).name)}
+ODD_FILES = [
+    pytest.param(lambda path: os.mkfifo(path), id="pipe", marks=not_on_windows("has no pipes among its files")),
+    pytest.param(lambda path: Path(path).symlink_to(Path(path).name), id="loop", marks=needs_links),
+]
 CAUSE = "pipe|loop|levels of symbolic links"
 
 
 @pytest.fixture(autouse=True)
-def no_waiting(tmp_path, monkeypatch):
-    """Work in an empty folder, and fail where a pipe would block for ever."""
+def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    previous = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("it hangs"))
-    signal.alarm(60)
-    yield
-    signal.alarm(0)
-    signal.signal(signal.SIGALRM, previous)
 
 
 @pytest.fixture(params=ODD_FILES)
 def make_odd(request):
-    return ODD_FILES[request.param]
+    """The test fails where a pipe would block for ever."""
+    previous = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("it hangs"))
+    signal.alarm(60)
+    yield request.param
+    signal.alarm(0)
+    signal.signal(signal.SIGALRM, previous)
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +129,7 @@ def test_what_is_no_path(prepared, value):
             call(value)
 
 
+@not_on_windows("allows no colon in a name")
 def test_two_colons_in_a_local_path_are_no_chain_of_urls(prepared):
     item = prepared[2][0]
     scores = pw.predict(item, unchanged, output="run::1.scores")

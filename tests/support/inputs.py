@@ -80,5 +80,5 @@ def upload(folder, url):
 
 def write_text(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
+    path.write_text(text, "utf-8", newline="")
     return path

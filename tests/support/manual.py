@@ -20,7 +20,7 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 
 def blocks_of(page):
     """Each one's language and text."""
-    return re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def write_scans(value_by_path):
@@ -40,14 +40,14 @@ def run_page(page, bucket=None):
     pw.prepare(write_npy(Path("stack.npy"), np.random.default_rng(0).random((4, 8, 8))), "images.zarr", axes="nyx")
     for session in ("krios", "glacios"):
         shutil.copytree("tomograms", session)
-    if "brats.zarr" in (ROOT / page).read_text():
+    if "brats.zarr" in (ROOT / page).read_text("utf-8"):
         mask = np.random.default_rng(0).choice([0, 1, 2, 4], (32, 32, 32))
         pw.prepare(
             write_npy(Path("mri/a.npy"), mask * 0.5), "brats.zarr", masks=write_npy(Path("seg/a.npy"), mask), axes="zyx"
         )
-    if "scans.zarr" in (ROOT / page).read_text():
+    if "scans.zarr" in (ROOT / page).read_text("utf-8"):
         write_scans({"scans/{}.nii.gz": 40.5, "masks/{}.nii.gz": 1})
-    if "organs.zarr" in (ROOT / page).read_text():
+    if "organs.zarr" in (ROOT / page).read_text("utf-8"):
         write_scans({"patients/{}/ct.nii.gz": 40.5, "patients/{}/segmentations/liver.nii.gz": 1})
     names = {}
     for language, text in blocks_of(page):

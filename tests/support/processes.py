@@ -17,3 +17,9 @@ def serve_first_bag(bags, pipe):
     """A worker that sends all patches of the first bag whenever it is asked, by indexing and by iterating."""
     while pipe.recv():
         pipe.send([bag.take(range(len(bag))) for bag in (bags[0], next(iter(bags)))])
+
+
+def serve_epoch(epoch, pipe):
+    """A worker that sends a shared epoch whenever it is asked."""
+    while pipe.recv():
+        pipe.send(epoch.get())

@@ -15,6 +15,8 @@ from patchwell.fs.open_files import open_ordinary
 # How the name of a file ends until it is finished.
 STAGED = ".staged"
 _BUFFER_BYTES = 2**20
+# The disk is set to work on a new file after every so many bytes, while the next are still being made.
+_WRITE_BEHIND_BYTES = 2**23
 
 
 def unique_suffix() -> str:
@@ -97,9 +99,16 @@ class _StagedFile(NewFile):
         self._staged = path.with_name(f"{path.name}.{unique_suffix()}{STAGED}")
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._staged.open("wb", buffering=_BUFFER_BYTES)
+        self._handed_over = 0
+        self._waiting = 0
 
     def write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
+        self._waiting += self._file.write(data)
+        if self._waiting >= _WRITE_BEHIND_BYTES:
+            self._file.flush()
+            system.start_writing(self._file.fileno(), self._handed_over, self._waiting)
+            self._handed_over += self._waiting
+            self._waiting = 0
 
     def finish(self) -> None:
         _sync(self._file)

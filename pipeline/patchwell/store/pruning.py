@@ -131,9 +131,8 @@ def _in_use(root: Location, versions: Sequence[str], parts: set[str]) -> tuple[l
 
 def _in_use_note(versions: Sequence[str], parts: set[str]) -> str:
     kept = f"{counted(len(versions), 'version')} and {counted(len(parts), 'part')}"
-    return (
-        f"{kept} are in use and weren't deleted ({some([*versions, *sorted(parts)])}); prune again once they are closed"
-    )
+    names = some([*versions, *sorted(parts)])
+    return f"in use, and so not deleted: {kept} ({names}); prune again once they are closed"
 
 
 def _parts_of(root: Location, versions: Iterable[str]) -> set[str]:

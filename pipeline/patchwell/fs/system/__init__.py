@@ -28,6 +28,7 @@ change_time = _system.change_time
 most_open_files = _system.most_open_files
 announce_reads = _system.announce_reads
 disk_reads = _system.disk_reads
+start_writing = _system.start_writing
 sync_folder = _system.sync_folder
 replace = _system.replace
 is_in_use = _system.is_in_use

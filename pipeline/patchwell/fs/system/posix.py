@@ -24,6 +24,7 @@ READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 
 # macOS refuses a read or a write of 2 GiB, where Linux cuts it short.
 _MOST_BYTES_AT_ONCE = 2**30
+_SYNC_FILE_RANGE_WRITE = 2
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 # Python's own mappings would each hold a second file descriptor.
@@ -57,9 +58,12 @@ def allow_holes(descriptor: int) -> None:
     """Let the stretches of a file that are never written take no room, if its disk can. Here they always may."""
 
 
-def change_time(path: Path) -> int:
-    """Return a number that moves whenever a file is touched in any way, even if its old time is then put back."""
-    return path.stat().st_ctime_ns
+def change_time(path: str | Path, status: os.stat_result | None = None) -> int:
+    """Return a number that moves whenever a file is touched in any way, even if its old time is then put back.
+
+    `status` may save a system call, if the caller has just taken it.
+    """
+    return (status or Path(path).stat()).st_ctime_ns
 
 
 def most_open_files() -> int | None:
@@ -81,6 +85,12 @@ def disk_reads() -> int:
         return 0
     usage = resource.getrusage(resource.RUSAGE_THREAD)
     return usage.ru_inblock + usage.ru_majflt
+
+
+def start_writing(descriptor: int, start: int, length: int) -> None:
+    """Have the disk start on a range that was written, so that a later sync waits less. Only Linux does."""
+    if hasattr(_libc, "sync_file_range"):  # If it fails, so will the sync.
+        _libc.sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(length), _SYNC_FILE_RANGE_WRITE)
 
 
 def sync_folder(folder: Path) -> None:

@@ -71,7 +71,7 @@ GetFileInformationByHandleEx = _declare("GetFileInformationByHandleEx", BOOL, HA
 
 
 @contextmanager
-def opened(path: Path, access: int) -> Iterator[int]:
+def opened(path: str | Path, access: int) -> Iterator[int]:
     """Yield a handle to a file or folder that exists, without denying others anything."""
     handle = CreateFile(str(path), access, _SHARE_EVERYTHING, None, _OPEN_EXISTING, _FILE_FLAG_BACKUP_SEMANTICS, None)
     try:

@@ -80,7 +80,7 @@ def allow_holes(descriptor: int) -> None:
         win32.DeviceIoControl(handle, win32.FSCTL_SET_SPARSE, None, 0, None, 0, ctypes.byref(DWORD()), None)
 
 
-def change_time(path: Path) -> int:
+def change_time(path: str | Path, status: os.stat_result | None = None) -> int:
     # Here `st_ctime` is the time of creation.
     times = win32.FileBasicInfo()
     with win32.opened(path, win32.FILE_READ_ATTRIBUTES) as handle:
@@ -98,6 +98,10 @@ def announce_reads(list_ranges: Callable[[], Iterable[tuple[int, int, int]]]) ->
 
 def disk_reads() -> int:
     return 0
+
+
+def start_writing(descriptor: int, start: int, length: int) -> None:
+    """Windows starts by itself."""
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,0 +1,17 @@
+"""Marks for the tests that need something which Windows lacks."""
+
+import sys
+
+import pytest
+
+IS_WINDOWS = sys.platform == "win32"
+
+
+def not_on_windows(reason):
+    return pytest.mark.skipif(IS_WINDOWS, reason=f"Windows {reason}")
+
+
+needs_fork = not_on_windows("has no fork")
+needs_links = not_on_windows("makes symbolic links only with a privilege, and Wine makes none")
+changes_open_files = not_on_windows("lets nobody shorten, replace or delete a file that is mapped or open")
+only_on_windows = pytest.mark.skipif(not IS_WINDOWS, reason="only Windows has these rules")
