@@ -121,8 +121,8 @@ def test_the_job_is_done_with_only_the_calls_of_macos(tmp_path, rng, monkeypatch
 
 
 def compiled_kernels():
-    """The LLVM code of each kernel that this process has run, by name."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("patchwell.")]
+    """The LLVM code of each kernel that this process has run, from the packages that emit instructions themselves."""
+    modules = [module for name, module in list(sys.modules.items()) if re.match(r"patchwell\..*kernels", name)]
     kernels = {value for module in modules for value in list(vars(module).values()) if is_jitted(value)}
     return {
         kernel.__name__: str(overload.library._get_module_for_linking())
