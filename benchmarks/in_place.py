@@ -69,6 +69,23 @@ def peer_epoch(read: Callable[[list], list[np.ndarray]], shape: tuple[int, ...],
     return epoch
 
 
+def copying_epoch(data: np.ndarray, batches: int) -> Callable[[int], None]:
+    """Only copy the patches, into memory that is used again. That is about as fast as memory gives scattered rows."""
+    boxes = random_boxes(data.shape, batches)
+
+    def copy(share: list) -> None:
+        out = np.empty((BATCH, SIDE, SIDE, SIDE), data.dtype)
+        for batch in share:
+            for target, box in zip(out, batch, strict=True):
+                target[...] = data[box]
+
+    def epoch(threads: int) -> None:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(copy, [boxes[first::threads] for first in range(threads)]))
+
+    return epoch
+
+
 def own_epoch(dataset: Path, batches: int, **opening: object) -> Callable[[int], None]:
     patches = pw.open(dataset, **opening).patches(SIDE, length=batches * BATCH)
 
@@ -102,8 +119,9 @@ def mrc_row(folder: Path, shape: tuple[int, ...]) -> bool:
             "mrcfile.mmap + NumPy": peer_epoch(lambda boxes: [data[box] for box in boxes], shape, batches),
             "Patchwell": own_epoch(dataset, batches),
             "Patchwell, not mapped": own_epoch(dataset, batches, io="read"),
+            "a bare copy, not normalised": copying_epoch(data, batches),
         }
-        peer, own, _ = race(contenders, batches)
+        peer, own, *_ = race(contenders, batches)
     return verdict("96³ patches from MRC", f"{own / peer:.2f}×", "1.3×", own >= 1.3 * peer)
 
 
@@ -131,9 +149,9 @@ def convert(contender: str, source: Path) -> None:
     """Write a volume as an uncompressed OME-Zarr 0.5 pyramid of binned levels, down to sides of 64."""
     output = source.with_name("pyramid.zarr")
     shutil.rmtree(output, ignore_errors=True)
-    if contender == "Patchwell":
+    if contender != "ngff-zarr":
         prepare = pw.prepare
-        time_here(lambda: prepare(source, output, axes="zyx", pyramid=True, memory="1GB"))
+        time_here(lambda: prepare(source, output, axes="zyx", pyramid=contender == "Patchwell", memory="1GB"))
         return
     import dask.array
     import ngff_zarr
@@ -154,8 +172,10 @@ def convert(contender: str, source: Path) -> None:
 def pyramid_row(folder: Path, _: tuple[int, ...]) -> bool:
     met = []
     for source in (folder / "volume.mrc", folder / "volume.zarr"):
-        peer, own = (time_apart(__file__, contender, source, rounds=2) for contender in ("ngff-zarr", "Patchwell"))
-        print(f"ngff-zarr: {figures_text(peer)}; Patchwell: {figures_text(own)}")
+        contenders = ("ngff-zarr", "Patchwell", "Patchwell without levels")
+        runs = {contender: time_apart(__file__, contender, source, rounds=2) for contender in contenders}
+        print("; ".join(f"{contender}: {figures_text(run)}" for contender, run in runs.items()))
+        peer, own, _ = runs.values()
         ratio = peer["seconds"] / own["seconds"]
         figure = f"{ratio:.2f}× in {own['peak'] / 1e6:.0f} MB"
         is_met = ratio >= 2 and own["peak"] <= 1e9

@@ -1,5 +1,6 @@
 """Levels against NumPy's binning and other libraries' readers, and patches from them against a known ramp."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -189,6 +190,39 @@ def test_an_ome_zarrs_own_levels_are_used(tmp_path, first):
     # The level's sides were rounded down, and the item's last voxels are still no padding.
     whole = dataset.patches((19, 25, 36), spacing="20A", normalize=None, sampler="grid")[0]["image"]
     assert whole[0, -1, -1, -1] == pytest.approx(half[-1, -1, -1], rel=0.01)
+
+
+def test_each_time_point_and_chosen_channel_has_its_own_levels(tmp_path, monkeypatch):
+    monkeypatch.setattr("patchwell.conversion.planning.items._MOST_PACKED_VALUES", 0)
+    values = np.full((2, 3, *SHAPE), -1, np.float32)
+    values[1, 2] = ramp()
+    half = np.full((2, 3, 18, 25, 35), -1, np.float32)
+    half[1, 2] = binned(ramp()[:36, :, :70])
+    group = zarr.create_group(tmp_path / "a.zarr", zarr_format=2)
+    datasets = []
+    for name, array, size in [("0", values, 10), ("1", half, 20)]:
+        group.create_array(name, data=array, chunks=(1, 2, 64, 16, 16))
+        scale = {"type": "scale", "scale": [1, 1, size, size, size]}
+        datasets.append({"path": name, "coordinateTransformations": [scale]})
+    axes = [{"name": "t", "type": "time"}, {"name": "c", "type": "channel"}]
+    axes += [{"name": name, "type": "space", "unit": "angstrom"} for name in "zyx"]
+    group.attrs["multiscales"] = [{"version": "0.4", "axes": axes, "datasets": datasets}]
+    dataset = pw.prepare(tmp_path / "a.zarr", tmp_path / "out.zarr", copy=False, axes="nczyx", channels="2,1")
+    shutil.rmtree(tmp_path / "a.zarr/0")
+    assert_shows_the_ramp(dataset.select([dataset[1].id]).patches(8, spacing="25A", normalize=None, keys=["matrix"]))
+
+
+def test_one_chosen_file_of_an_items_channels_is_read_in_full(tmp_path, monkeypatch):
+    monkeypatch.setattr("patchwell.conversion.planning.items._MOST_PACKED_VALUES", 0)
+    (tmp_path / "in/imagesTr").mkdir(parents=True)
+    description = {"channel_names": {"0": "a", "1": "b"}, "labels": {"background": 0}, "file_ending": ".tif"}
+    (tmp_path / "in/dataset.json").write_text(json.dumps(description))
+    for channel in range(2):
+        with tifffile.TiffWriter(tmp_path / f"in/imagesTr/a_000{channel}.tif") as tiff:
+            tiff.write(np.full((128, 128), 5 + channel, np.uint8), tile=(16, 16), subifds=1)
+            tiff.write(np.zeros((64, 64), np.uint8), tile=(16, 16), subfiletype=1)
+    dataset = pw.prepare(tmp_path / "in", tmp_path / "out.zarr", copy=False, spacing="1um", channels="0")
+    np.testing.assert_allclose(dataset.patches(8, spacing="3um", normalize=None)[0]["image"], 5, rtol=1e-5)
 
 
 def test_a_tiffs_own_levels_are_used(tmp_path, monkeypatch):

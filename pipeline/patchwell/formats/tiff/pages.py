@@ -94,7 +94,8 @@ def _keyframe_offsets(pages: list[Any]) -> list[int]:
     return [firsts.setdefault((page.jpegtables, page.jpegheader), page.offset) for page in keyframes]
 
 
-@lru_cache(maxsize=16)
+# A decoder takes a few kB, and a dataset that is read in place may draw on a thousand slides in turn.
+@lru_cache(maxsize=1024)
 def _decoder(path: Location, keyframe_offset: int, revision: Hashable) -> Callable[[bytes, int], NDArray[Any]]:
     """Return what decodes a page's segments. It is kept, since parsing a slide's tags takes longer than a read."""
     with open_tiff(path) as tiff:
