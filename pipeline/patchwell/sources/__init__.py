@@ -12,6 +12,7 @@ In reading order:
 - `pictures`: what concerns all the pictures of a dataset together.
 - `channel_choice`: choosing and ordering an item's channels.
 - `source`: one item, and reading its voxels.
+- `whole_items`: reading many small items, and the rows of a stack together.
 - `watching`: telling whether a file changed while it was read.
 - `orientation`: turning one array to lie on another's voxels.
 - `regridding`: working out the grid that `crop`, `orient`, `resample` and `resize` ask for.
