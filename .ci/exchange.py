@@ -22,7 +22,7 @@ PICTURES = ["a/B10", "a/b2", "a/Z", "a-b/x", "a0/_y", "C/größe"]
 def make(folder):
     picks = simulate_tomograms(folder / "tomograms", 3, (48, 64, 64))
     pw.prepare(folder / "tomograms", folder / "volumes.zarr", points=picks, folds=2, patch=16)
-    pw.prepare(folder / "tomograms", folder / "small.zarr", dtype="uint8", compression="zstd", patch=16)
+    pw.prepare(folder / "tomograms", folder / "small.zarr", max_error=0.02, compression="zstd", patch=16)
     rng = np.random.default_rng(0)
     for name in PICTURES:
         for kind, values in (

@@ -19,15 +19,15 @@ def test_the_recipes_are_read(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text("utf-8")):
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists()
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
-    assert page == "README.md" or f"]({page})" in (ROOT / "README.md").read_text()
+    assert page == "README.md" or f"]({page})" in (ROOT / "README.md").read_text("utf-8")
 
 
 def test_every_option_is_documented():
-    table = (ROOT / "docs/preparing.md").read_text()
+    table = (ROOT / "docs/preparing.md").read_text("utf-8")
     assert [name for name in OPTION_FIELDS if f"`{name}`" not in table] == []

@@ -19,6 +19,7 @@ from patchwell.store.root import sole_writer
 from support.datasets import shard_files, snapshot
 from support.inputs import noise, write_mrc, write_ome_zarr, write_zarr
 from support.processes import run_python
+from support.systems import IS_WINDOWS, needs_fork, needs_links
 
 
 @pytest.fixture
@@ -40,7 +41,8 @@ def parts(dataset):
 def test_a_folder_is_searched_as_a_person_would(raw, out, rng, caplog):
     write_mrc(raw / "day 2/Zürich_1.5.REC", noise(rng))
     write_ome_zarr(raw / "day 2/b.zarr", noise(rng))
-    (raw / "day 2/loop").symlink_to(raw)
+    if not IS_WINDOWS:
+        (raw / "day 2/loop").symlink_to(raw)
     for name in (".DS_Store", "._TS_2.mrc", "Thumbs.db", "TS_2.mrc.mdoc", "README", "movie.eer"):
         (raw / name).write_text("not an image")
     assert pw.prepare(raw, out).ids == ["TS_2", "TS_10", "day 2/Zürich_1.5", "day 2/b"]
@@ -66,12 +68,20 @@ def test_an_output_inside_the_source_is_not_an_input(raw):
     assert pw.prepare(raw, raw / "out.zarr").version == first.version
 
 
+@needs_links
+def test_a_link_that_leads_nowhere_is_a_bad_file(raw, out):
+    (raw / "gone.mrc").symlink_to("nowhere")
+    (raw / "empty.mrc").touch()
+    with pytest.raises(pw.SourceError, match=r"gone\.mrc: it can't be read") as raised:
+        pw.prepare(raw, out)
+    assert "empty.mrc: the file is empty" in str(raised.value)
+
+
 def test_every_bad_file_is_named_at_once(raw, out, rng):
     (raw / "empty.mrc").touch()
     (raw / "foreign.tif").write_text("<html>404</html>")
     (raw / "foreign.rec").write_bytes(rng.bytes(5000))
     (raw / "TS_2.map").write_bytes((raw / "TS_2.mrc").read_bytes())
-    (raw / "gone.mrc").symlink_to("nowhere")
     os.truncate(raw / "TS_10.mrc", 5000)
     with pytest.raises(pw.SourceError) as raised:
         pw.prepare(raw, out)
@@ -80,7 +90,6 @@ def test_every_bad_file_is_named_at_once(raw, out, rng):
         "foreign.tif: it is damaged or not TIFF",
         "foreign.rec: it is not an MRC file",
         "TS_2.mrc: its id 'TS_2' is also that of",
-        "gone.mrc: it can't be read",
         "TS_10.mrc: it is cut short",
     ):
         assert fault in str(raised.value)
@@ -175,6 +184,7 @@ def test_a_file_is_not_stored_twice_when_source_moves_up(raw, out, tmp_path, cap
     assert f"SOURCE was {raw}" in caplog.text
 
 
+@needs_links
 def test_a_change_behind_a_link_is_noticed(tmp_path, out, rng):
     image = write_ome_zarr(tmp_path / "a.zarr", noise(rng))
     (image / "0").symlink_to((image / "0").rename(tmp_path / "level"))
@@ -263,6 +273,7 @@ def prepare_in_child(source, output, kill_at_sync):
 
 
 @pytest.mark.parametrize("first_run", [True, False])
+@needs_fork
 def test_publishing_is_atomic_under_kill(raw, out, tmp_path, rng, first_run):
     pw.prepare(raw, out)
     write_mrc(raw / "TS_3.mrc", noise(rng))

@@ -89,8 +89,8 @@ class Toy:
 
     def edit(self, module, old, new):
         path = self.folder / f"{module}.py"
-        assert old in path.read_text()
-        path.write_text(path.read_text().replace(old, new))
+        assert old in path.read_text("utf-8")
+        path.write_text(path.read_text("utf-8").replace(old, new))
 
     def run(self, values=VALUES):
         """The result, and whether it came from the cache."""
@@ -228,7 +228,7 @@ def own_stamps():
     root = Path(patchwell.__file__).parent
     stamps = []
     for path in sorted(root.rglob("*.py")):
-        if "\n@kernel\n" in path.read_text():
+        if "\n@kernel\n" in path.read_text("utf-8"):
             module = importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
             stamps += [f"{name}:{stamp_of(value)}" for name, value in vars(module).items() if is_jitted(value)]
     return stamps

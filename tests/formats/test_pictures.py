@@ -1,5 +1,6 @@
 """JPEG, PNG, GIF, BMP and WebP."""
 
+import re
 import struct
 import zlib
 from dataclasses import replace
@@ -137,7 +138,7 @@ def test_other_cut_pictures_are_named(tmp_path, rng, suffix):
     path = save(tmp_path / f"a.{suffix}", pixels(rng, 64, 64, 3))
     source = only(path)
     path.write_bytes(path.read_bytes()[:-500])
-    with pytest.raises(SourceError, match=f"^{path}: it is damaged"):
+    with pytest.raises(SourceError, match=f"^{re.escape(str(path))}: it is damaged"):
         whole(source)
 
 

@@ -1,6 +1,7 @@
 """One suite that every format passes."""
 
 import pickle
+import re
 import shutil
 from typing import NamedTuple
 
@@ -124,5 +125,5 @@ def test_a_change_is_noticed_and_a_loss_is_named(write):
         file.write(b"\0")
     assert source.has_changed()
     shutil.rmtree(path) if path.is_dir() else path.unlink()
-    with pytest.raises(SourceError, match=f"^{path}: "):
+    with pytest.raises(SourceError, match=f"^{re.escape(str(path))}: "):
         whole(source)

@@ -9,6 +9,7 @@ import pytest
 
 import patchwell as pw
 from support.inputs import write_mrc, write_text
+from support.systems import IS_WINDOWS, needs_links
 
 SHAPE = (4, 6, 8)
 CLASSES = ("ferritin", "ribosome")
@@ -31,8 +32,9 @@ DAMAGES = {
     "cut": lambda file: file.write_bytes(file.read_bytes().rstrip()[:-4]),
     "noise": lambda file: file.write_bytes(random.Random(0).randbytes(300)),
     "zeros": lambda file: file.write_bytes(bytes(file.stat().st_size)),
-    "lost link": lambda file: (file.unlink(), file.symlink_to("gone")),
 }
+if not IS_WINDOWS:  # Links need a privilege there.
+    DAMAGES["lost link"] = lambda file: (file.unlink(), file.symlink_to("gone"))
 
 
 @pytest.fixture(autouse=True)
@@ -143,6 +145,7 @@ def test_stored_points_stay_if_a_bad_list_held_more_than_its_name_says():
 
 
 @pytest.mark.parametrize("layout", ["{item}.mrc", "seg/{item}.mrc"])
+@needs_links
 def test_a_damaged_mask_is_never_replaced_by_another_or_by_none(layout):
     def write_item(number):
         write_mrc(Path(f"raw/TS_{number}.mrc"), np.zeros(SHAPE, np.int8))

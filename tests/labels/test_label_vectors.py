@@ -234,13 +234,13 @@ def test_info_the_dry_run_and_the_report_show_them(pets, tmp_path):
     dry_run = dry_run_text(asdict(preview(plan(pets / "raw", pets / "out", pw.Options()), 9)))
     assert "5: cat, dog, owl (several an item)" in dry_run
     write_report(pets / "out", tmp_path / "r.html")
-    for text in (info, dry_run, (tmp_path / "r.html").read_text()):
+    for text in (info, dry_run, (tmp_path / "r.html").read_text("utf-8")):
         assert "age, site" in text
         assert "dog, owl?" in text
 
 
 def format_of(output):
-    return json.loads((output / "zarr.json").read_text())["attributes"]["patchwell"]["format"]
+    return json.loads((output / "zarr.json").read_text("utf-8"))["attributes"]["patchwell"]["format"]
 
 
 def test_a_rerun_keeps_what_it_can_not_read_again(pets, tmp_path):

@@ -53,7 +53,7 @@ def test_flipped_points_are_named_on_the_page(tmp_path, rng):
     assert flips_in(version) == {"swapped": "with y and x swapped", "upside_down": "mirrored along z"}
     _, (finding,) = write_report(tmp_path / "out", tmp_path / "report.html")
     assert finding.title == "2 items whose points seem flipped"
-    page = (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text("utf-8")
     for text in ("upside_down (particle): the labels fit best mirrored along z", "4 of 4 items", "means of 6 slices"):
         assert text in page
     assert "particle, mean of 80, 33×33×33" in page

@@ -52,7 +52,7 @@ def test_names_stay_text_in_the_page_and_in_notebooks(troubled, tmp_path):
     findings_of(troubled, tmp_path)
     version = Version(troubled._version.root)
     pages = [
-        (tmp_path / "report.html").read_text(),
+        (tmp_path / "report.html").read_text("utf-8"),
         troubled[HOSTILE].show()._repr_html_(),
         troubled._repr_html_(),
         notebook_summary(version, np.arange(version.size), HOSTILE, {}),
@@ -75,7 +75,7 @@ def test_a_notebook_gives_size_and_skipped_files_only_for_the_whole(troubled):
 def test_sound_data_has_no_findings(tmp_path):
     picks = simulate_tomograms(tmp_path / "raw", 5, (32, 64, 64))
     assert findings_of(pw.prepare(tmp_path / "raw", tmp_path / "out", points=picks), tmp_path) == {}
-    assert "Nothing stands out" in (tmp_path / "report.html").read_text()
+    assert "Nothing stands out" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_half_the_items_on_another_scale_are_found(tmp_path, rng):
@@ -107,7 +107,7 @@ def test_photos_with_each_kind_of_label(tmp_path, rng, kind):
         pw.prepare(tmp_path / "raw", tmp_path / "out", folds=2, compression="source", **options), tmp_path
     )
     assert list(found) == ["1 class of mask voxels missing from a fold"] * (kind == "masks")
-    page = (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text("utf-8")
     assert page.count("<img") >= 12
     assert {"masks": "Mask voxels", "paired": "paired image below", "classes": "label b", "numbers": ">Labels<"}[
         kind

@@ -1,6 +1,7 @@
 """The store as other programs see it."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -115,5 +116,5 @@ def test_what_is_no_dataset_is_named(tmp_path, rng):
         ("array.zarr", None, "not a Patchwell dataset"),
         ("out.zarr", "../parts", "no version"),
     ):
-        with pytest.raises(pw.DatasetError, match=f"{path}: .*{cause}"):
+        with pytest.raises(pw.DatasetError, match=f"{re.escape(str(path))}: .*{cause}"):
             pw.open(tmp_path / path, version)

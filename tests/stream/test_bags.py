@@ -10,6 +10,7 @@ import patchwell as pw
 from support.datasets import crop, shard_files
 from support.inputs import prepare_array, write_npy
 from support.processes import serve_first_bag
+from support.systems import needs_fork
 
 # The last is thinner than a patch, and the one before it is nothing but air.
 SHAPES = [(20, 30, 37), (12, 30, 30), (16, 24, 24), (12, 20, 20), (12, 20, 20), (12, 20, 20), (5, 20, 20)]
@@ -195,7 +196,7 @@ def test_bad_arguments(dataset, call, error, cause):
     assert isinstance(raised.value, pw.PatchwellError)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_fork), "spawn"])
 def test_set_epoch_reaches_a_worker_that_is_already_running(tmp_path, rng, method):
     np.save(tmp_path / "image.npy", rng.random((32, 32), np.float32))
     bags = pw.prepare(tmp_path / "image.npy", tmp_path / "out").bags(8, min_foreground=0, augment=True)

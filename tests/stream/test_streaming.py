@@ -15,6 +15,7 @@ from patchwell.core.lazy import lazy_property
 from support.datasets import crop
 from support.inputs import noise, prepare_array, write_mrc
 from support.processes import run_python
+from support.systems import needs_fork
 
 SHAPES = {"a": (20, 40, 60), "b": (40, 40, 60), "unlabelled": (20, 40, 60)}
 PICKS = {"rare": [("a", 0, 39, 59)], "common": [("b", 30, 20, x) for x in range(5, 30, 3)] + [("a", 10, 8, 8)]}
@@ -165,6 +166,7 @@ def test_threads_share_one_stream(dataset):
     np.testing.assert_array_equal(images, gathered(patches.batches(50), "image"))
 
 
+@needs_fork
 def test_a_forked_child_reads_through_the_parents_mappings(dataset):
     patches = dataset.patches(16, sampler="balanced")
     expected = [image_of(patches, sample) for sample in range(20)]

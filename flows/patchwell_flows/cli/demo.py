@@ -1,6 +1,5 @@
 """`patchwell demo`, which simulates tomograms, prepares them through the flow and streams from the result."""
 
-import shlex
 import subprocess
 import sys
 import time
@@ -10,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import patchwell as pw
 from patchwell.core.messages import dimensions
+from patchwell.fs.system.names import command_line
 from patchwell_flows.cli.simulation import simulate_tomograms
 from patchwell_flows.server.settings import isolated_environment
 
@@ -35,7 +35,7 @@ def run_demo(folder: Path, say: Callable[[str], None]) -> None:
 
     say("2. Running the Prefect flow prepare-dataset on a temporary local server, which is slow to start.\n")
     command = ["prepare", str(raw), str(output), "--points", str(picks), "--patch", str(_PATCH), "--prefect"]
-    say(f"$ patchwell {shlex.join(command)}")
+    say(f"$ patchwell {command_line(command)}")
     _run_on_temporary_server(command)
 
     say("\n3. Streaming one epoch of patches around the particles.")
@@ -44,7 +44,7 @@ def run_demo(folder: Path, say: Callable[[str], None]) -> None:
 
 def _run_on_temporary_server(command: list[str]) -> None:
     """Run the command in a process that sees none of the user's Prefect settings."""
-    with TemporaryDirectory(prefix="patchwell-prefect-") as home:
+    with TemporaryDirectory(prefix="patchwell-prefect-", ignore_cleanup_errors=True) as home:
         environment = isolated_environment(Path(home))
         run = subprocess.run([sys.executable, "-m", "patchwell_flows", *command], env=environment, cwd=home)
     if run.returncode != 0:

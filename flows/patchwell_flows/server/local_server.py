@@ -17,7 +17,7 @@ import tenacity
 
 from patchwell.errors import PatchwellError
 from patchwell.fs.open_files import exclusive_lock
-from patchwell.fs.system.processes import start_shielded, wait_until_input_closes
+from patchwell.fs.system.processes import parents_listener, start_shielded, wait_until_input_closes
 from patchwell_flows.server.settings import prefect_home
 
 _HOST = "127.0.0.1"
@@ -146,7 +146,7 @@ def _start(
 ) -> subprocess.Popen[bytes]:
     """Run this module as the server. `inherits` has the open files that it keeps besides the listener."""
     environment = {**os.environ, **settings, "DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
-    command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), *arguments]
+    command = [sys.executable, "-P", "-m", __name__, *arguments]
     # It must outlive a signal to the whole group, to record how the runs ended.
     with log_file.open("wb") as log:
         streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
@@ -188,7 +188,7 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
         server.wait()
 
 
-def _serve_until_input_closes(listener: int, is_temporary: bool) -> None:
+def _serve_until_input_closes(listener: socket.socket, is_temporary: bool) -> None:
     """Be the server. The input is a pipe from the parent, so it closes however the parent ends."""
     import uvicorn
     from prefect.server.api.server import create_app
@@ -202,8 +202,8 @@ def _serve_until_input_closes(listener: int, is_temporary: bool) -> None:
         server.should_exit = True
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
-    server.run([socket.socket(fileno=listener)])
+    server.run([listener])
 
 
 if __name__ == "__main__":
-    _serve_until_input_closes(int(sys.argv[1]), is_temporary=_TEMPORARY in sys.argv)
+    _serve_until_input_closes(parents_listener(), is_temporary=_TEMPORARY in sys.argv)

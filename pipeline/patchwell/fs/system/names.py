@@ -1,7 +1,10 @@
 """How paths are spelled on each system, and those that Windows can't have."""
 
 import re
+import shlex
+import subprocess
 import sys
+from collections.abc import Sequence
 from functools import cache
 from pathlib import PureWindowsPath
 
@@ -31,6 +34,11 @@ def as_disk_compares(path: str) -> str:
 def path_of_file_url(rest: str) -> str:
     """Return the path in what follows `file://`. On Windows, that has a slash before its drive."""
     return _SLASH_BEFORE_DRIVE.sub("", rest) if IS_WINDOWS else rest
+
+
+def command_line(arguments: Sequence[str]) -> str:
+    """Quote some arguments as this system's shell takes them."""
+    return subprocess.list2cmdline(arguments) if IS_WINDOWS else shlex.join(arguments)
 
 
 def fault_of_name(name: str) -> str | None:

@@ -23,12 +23,17 @@ if sys.platform == "win32":
     def start_shielded(
         command: Sequence[str], listener: socket.socket, locked: Sequence[int], **options: Any
     ) -> subprocess.Popen[bytes]:
-        # A lock can't be handed on here, so it ends with this process.
-        listener.set_inheritable(True)
-        inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [listener.fileno()]})
+        # A lock can't be handed on here, so it ends with this process. Nor is a socket inherited reliably, so the child
+        # listens anew at the same address.
+        host, port = listener.getsockname()
+        listener.close()
         # Without a share in the console, it gets neither Ctrl-C nor Ctrl-Break.
         flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
-        return subprocess.Popen(command, startupinfo=inherited, creationflags=flags, **options)
+        return subprocess.Popen([*command, f"{host}:{port}"], creationflags=flags, **options)
+
+    def parents_listener() -> socket.socket:
+        host, _, port = sys.argv[-1].rpartition(":")
+        return socket.create_server((host, int(port)))
 
     def wait_until_input_closes() -> None:
         # A read that waits would hold up every other use of the handle, such as that by a library as it loads.
@@ -51,17 +56,22 @@ else:
         """Start a child that none of `STOP_SIGNALS` reaches.
 
         Args:
-            command: The program and its arguments.
-            listener: A socket that the child gets under the same number.
+            command: The program and its arguments. One more is added, for `parents_listener`.
+            listener: A socket that the child takes over.
             locked: The descriptors of files whose locks are to last as long as the child does.
             options: Further arguments of `subprocess.Popen`.
         """
+        descriptor = listener.fileno()
         # The child inherits the signal mask.
         previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            return subprocess.Popen(command, pass_fds=(listener.fileno(), *locked), **options)
+            return subprocess.Popen([*command, str(descriptor)], pass_fds=(descriptor, *locked), **options)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+
+    def parents_listener() -> socket.socket:
+        """Return the socket that `start_shielded` handed to this process."""
+        return socket.socket(fileno=int(sys.argv[-1]))
 
     def wait_until_input_closes() -> None:
         """Wait for the end of the standard input, which is a pipe that nothing is written to."""
