@@ -29,6 +29,8 @@ class OutputBuffer:
     is_scratch: bool = False
     # Each box's own size, if they differ. `size` is then the first's.
     sizes: list[Triple] | None = None
+    # Whether any box may be flipped or turned.
+    is_turned: bool = False
 
     @classmethod
     def on(
@@ -70,7 +72,7 @@ class OutputBuffer:
             to_flat = patch_strides @ to_patch[:, :3].astype(np.int64)
             strides[:, 2:] = to_flat[:, :3]
             strides[:, 0] += to_flat[:, 3]
-        return cls(array.reshape(-1), channels, size, strides)
+        return cls(array.reshape(-1), channels, size, strides, is_turned=to_patch is not None)
 
     @classmethod
     def packed(cls, flat: NDArray[Any], channels: int, sizes: list[Triple]) -> "OutputBuffer":
@@ -95,4 +97,4 @@ class OutputBuffer:
     @property
     def destination(self) -> Destination:
         """The array as `place_slab` takes it."""
-        return destination_of(self.flat, self.is_scratch)
+        return destination_of(self.flat, self.is_scratch, self.is_turned)

@@ -14,9 +14,10 @@ from patchwell.core.arrays import Integers
 from patchwell.core.space.geometry import Box, Triple, triple
 from patchwell.errors import DatasetError
 from patchwell.fs.open_files import ReadAhead, is_short_of_files
-from patchwell.reader.kernels.filling import filler_for
-from patchwell.reader.kernels.gather import READ_REQUEST, gather, ranges_of
+from patchwell.reader.kernels.filling import converter_for, filler_for
+from patchwell.reader.kernels.gather import READ_REQUEST, gather
 from patchwell.reader.output_buffer import OutputBuffer
+from patchwell.reader.request_ranges import ranges_of
 from patchwell.store.parts.part import ShardRegion
 from patchwell.store.parts.shard_files import Shard, ShardAccess
 
@@ -137,13 +138,15 @@ class ReadRequests:
         fields, coefficients, shards = zip(*group, strict=True)
         requests = np.array(fields, np.int64).view(READ_REQUEST)[:, 0]
         least, greatest = self._bounds
+        # Where float32 holds what is stored, several windows can share one pass over it.
+        shares_windows = len(coefficients[0]) > 1 and precision == np.float32
         with self._reading_ahead(requests, dtype.itemsize):
             failed = gather(
                 requests,
-                filler_for(dtype, precision),
+                filler_for(dtype, precision, bool(requests["address"].all())),
                 np.array(coefficients, np.float64),
                 (float(least), float(greatest)),
-                precision == np.float32,
+                converter_for(precision, precision) if shares_windows else 0,
                 self._origins,
                 self._output.strides,
                 self._output.destination,

@@ -1,142 +1,100 @@
-"""The compiled loops that convert stored values into a slab, which is some float32 rows of one plane."""
+"""The compiled loops that convert stored values into a slab, which is some float32 rows of one plane.
+
+A *band* is some rows of a box, through one layer of chunks. What it has in one chunk is a *piece*.
+"""
 
 from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import int64, typeof
+from numba import from_dtype, int64, typeof
 from numpy.typing import NDArray
 
-from patchwell.core.arrays import Integers
-from patchwell.core.compiled import inner, variant
-from patchwell.core.space.geometry import Triple
-from patchwell.reader.kernels.slabs import SLAB, Slab
-from patchwell.reader.kernels.variants import address_of, array_at, caller
-from patchwell.reader.kernels.vectors import convert_8, convert_16, prefetch
+from patchwell.core.compiled import variant
+from patchwell.fs.system.kernel_calls import pread
+from patchwell.reader.kernels.variants import address_of, caller
+from patchwell.reader.kernels.vectors import convert_row, prefetch_soon
 
-# The first position along an axis, and the one after the last.
-Interval = tuple[int, int]
-# The centre, gain, bias, least and greatest value of one window and channel.
-Conversion = tuple[Any, ...]
-# The address of the variant that converts, that of its float16 table or 0, and the size of a stored value.
-Filler = tuple[int, int, int]
-
+PIECE = np.dtype(
+    [
+        # The byte at which its chunk starts, or `ABSENT`.
+        ("chunk_start", "i8"),
+        # Where its first value lies in each plane of the chunk.
+        ("first_value", "i8"),
+        # Its first row and the one after its last, in the shard's region.
+        ("top", "i8"),
+        ("bottom", "i8"),
+        # Its first column in the slab, and how many it has.
+        ("left", "i8"),
+        ("length", "i8"),
+    ]
+)
 # The index's mark for a chunk that was left out, read as a signed number.
 ABSENT = -1
 
-# The types of `_fill`'s arguments after its pointers.
-_INTERVAL = typeof((0, 0))
-_ARGUMENTS = (int64, int64[::1], typeof((0, 0, 0)), int64, _INTERVAL, _INTERVAL, typeof((0.0,) * 5), SLAB)
-_call = caller(3, _ARGUMENTS)
+# The centre, gain, bias, least and greatest value of one window and channel.
+Conversion = tuple[float, float, float, float, float]
+# The addresses of the variants that convert and that read chunks, and the size of a stored value.
+Filler = tuple[int, int, int]
+
+# The types of the variants' arguments after their pointers.
+_CONVERTING = (int64, int64, int64, int64, int64, typeof((0.0,) * 5))
+_READING = (int64, from_dtype(PIECE)[::1], int64, int64, int64)
+convert_rows = caller(3, _CONVERTING)
+read_chunks = caller(0, _READING, int64)
 
 
 @cache
-def filler_for(stored: np.dtype[Any], precision: np.dtype[Any]) -> Filler:
-    """What `fill_slab` needs to convert values of a stored type, with arithmetic of some precision."""
-    if stored != np.float16:
-        return address_of(_fill, [stored, None, precision], _ARGUMENTS), 0, stored.itemsize
-    # numba has no float16, so such values are read as uint16 and looked up.
-    table = _float16_table()
-    address = address_of(_fill, [np.dtype(np.uint16), table.dtype, precision], _ARGUMENTS)
-    return address, table.ctypes.data, stored.itemsize
+def filler_for(stored: np.dtype[Any], precision: np.dtype[Any], is_mapped: bool = False) -> Filler:
+    """What it takes to convert values of a stored type, with arithmetic of some precision."""
+    reader = 0 if is_mapped else address_of(_read_chunks, [], _READING)
+    return converter_for(stored, precision), reader, stored.itemsize
 
 
 @cache
-def _float16_table() -> NDArray[np.float32]:
-    """Return the value of every float16, by its bits."""
-    with np.errstate(invalid="ignore"):  # Some processors flag the signalling NaNs.
-        return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
-
-
-@inner
-def fill_slab(
-    filler: Filler,
-    stored: NDArray[np.uint8],
-    chunk_starts: Integers,
-    chunk: Triple,
-    plane: int,
-    ys: Interval,
-    xs: Interval,
-    conversion: Conversion,
-    slab: Slab,
-) -> None:
-    """Convert some rows of one plane of the chunks that start at these values of `stored`."""
-    address, table, itemsize = filler
-    pointers = (np.int64(stored.ctypes.data), table, 0)
-    _call(address, (*pointers, len(stored) // itemsize, chunk_starts, chunk, plane, ys, xs, conversion, slab))
+def converter_for(stored: np.dtype[Any], precision: np.dtype[Any]) -> int:
+    """The address that `convert_rows` takes."""
+    return address_of(_convert_rows, [stored, np.float32, precision], _CONVERTING)
 
 
 @variant
-def _fill(
+def _convert_rows(
     stored: Any,
-    float16_table: Any,
+    slab: Any,
     precise_like: Any,
-    count: int,
-    chunk_starts: Integers,
-    chunk: Triple,
-    plane: int,
-    ys: Interval,
-    xs: Interval,
-    numbers: Conversion,
-    slab: Slab,
+    rows: int,
+    length: int,
+    stored_stride: int,
+    slab_stride: int,
+    ahead: int,
+    conversion: Conversion,
 ) -> None:
-    """While it converts a plane, the next is fetched into the cache."""
-    values = array_at(stored, count)
-    to_precise = array_at(precise_like, 0).dtype.type
-    centre = to_precise(numbers[0])
-    gain = to_precise(numbers[1])
-    bias = to_precise(numbers[2])
-    least = to_precise(numbers[3])
-    greatest = to_precise(numbers[4])
-    conversion = (centre, gain, bias, least, greatest)
-    width = xs[1] - xs[0]
-    plane_values = chunk[1] * chunk[2]
-    number = 0
-    for chunk_top in range(ys[0] - ys[0] % chunk[1], ys[1], chunk[1]):
-        top = max(ys[0], chunk_top)
-        for chunk_left in range(xs[0] - xs[0] % chunk[2], xs[1], chunk[2]):
-            left = max(xs[0], chunk_left)
-            length = min(xs[1], chunk_left + chunk[2]) - left
-            rows = min(ys[1], chunk_top + chunk[1]) - top
-            source = chunk_starts[number] + plane * plane_values + (top - chunk_top) * chunk[2] + left - chunk_left
-            target = (top - ys[0]) * width + left - xs[0]
-            if chunk_starts[number] == ABSENT:
-                for row in range(rows):
-                    for x in range(length):
-                        slab[np.uint64(target + row * width + x)] = 0
-            elif float16_table is None and length >= 8:
-                for _ in range(rows):
-                    prefetch(values, source + plane_values)
-                    prefetch(values, source + plane_values + length - 1)
-                    convert_row(values, source, length, conversion, slab, target)
-                    source += chunk[2]
-                    target += width
-            else:
-                for _ in range(rows):
-                    prefetch(values, source + plane_values)
-                    for x in range(length):
-                        raw = values[np.uint64(source + x)]
-                        precise = to_precise(raw if float16_table is None else float16_table[raw])
-                        value = (precise - centre) * gain + bias
-                        # Unlike `min` and `max`, these comparisons are sure to let NaN through.
-                        value = least if value < least else value
-                        slab[np.uint64(target + x)] = greatest if value > greatest else value
-                    source += chunk[2]
-                    target += width
-            number += 1
+    """While it converts a row, the one that lies so many values `ahead` is fetched into the cache."""
+    for row in range(rows):
+        source = row * stored_stride
+        prefetch_soon(stored, source + ahead)
+        prefetch_soon(stored, source + ahead + length - 1)
+        convert_row(stored, source, slab, row * slab_stride, length, conversion, precise_like)
 
 
-@inner
-def convert_row(
-    values: NDArray[Any], source: int, length: int, conversion: Conversion, slab: Slab, target: int
-) -> None:
-    """Convert at least 8 values. The last vector moves back to end with the row, so there is no scalar tail."""
-    if length < 16:
-        convert_8(values, source, conversion, slab, target)
-        convert_8(values, source + length - 8, conversion, slab, target + length - 8)
-        return
-    x = 0
-    while x < length - 16:
-        convert_16(values, source + x, conversion, slab, target + x)
-        x += 16
-    convert_16(values, source + length - 16, conversion, slab, target + length - 16)
+@variant
+def _read_chunks(file: int, pieces: NDArray[Any], count: int, chunk_bytes: int, scratch: int) -> int:
+    """Read the pieces' chunks to an address, neighbours together, and point the pieces there. A failure gives -1."""
+    first = 0
+    while first < count:
+        start = pieces[first].chunk_start
+        stop = first + 1
+        if start != ABSENT:
+            while stop < count and pieces[stop].chunk_start == start + (stop - first) * chunk_bytes:
+                stop += 1
+            wanted = (stop - first) * chunk_bytes
+            done = 0
+            while done < wanted:
+                received = pread(file, scratch + first * chunk_bytes + done, wanted - done, start + done)
+                if received <= 0:
+                    return -1
+                done += received
+            for number in range(first, stop):
+                pieces[number].chunk_start = number * chunk_bytes
+        first = stop
+    return 0

@@ -3,23 +3,23 @@
 `gather` walks through its requests, their boxes, channels and layers of chunks. It takes a layer in bands of rows. For
 a band it looks the chunks up in the shard's index, and reads them if the shard isn't mapped. Each plane of the band is
 then converted into a slab, which is small enough to stay in the processor's cache, and from there turned and written.
+
+A band is one row of chunks where it can be, so that each chunk is read from its start to its end.
 """
 
-import os
 from typing import Any
 
-import numba
 import numpy as np
-from numba.np.numpy_support import carray
 from numpy.typing import NDArray
 
 from patchwell.core.arrays import Floats, Integers
 from patchwell.core.compiled import inner, kernel
 from patchwell.core.space.geometry import Triple
-from patchwell.reader.kernels.filling import ABSENT, Conversion, Filler, Interval, convert_row, fill_slab
-from patchwell.reader.kernels.slabs import PLAIN_FLOATS, Destination, Slab, place_slab
-from patchwell.reader.kernels.variants import array_at
-from patchwell.reader.kernels.vectors import TILE, finish_streaming, pointer_to, pointer_to_floats
+from patchwell.fs.system.kernel_calls import file_length
+from patchwell.reader.kernels.filling import ABSENT, PIECE, Conversion, Filler, convert_rows, read_chunks
+from patchwell.reader.kernels.slabs import FLOAT_BYTES, PLAIN_FLOATS, Destination, place_rows
+from patchwell.reader.kernels.variants import address_in
+from patchwell.reader.kernels.vectors import LINE_BYTES, clear_bytes, finish_streaming, integers_at
 
 # What some consecutive boxes take from one shard.
 READ_REQUEST = np.dtype(
@@ -48,16 +48,17 @@ READ_REQUEST = np.dtype(
     ]
 )
 
-_SLAB_VALUES = 10_240
-# In place of a window's number: the values as they are stored.
-_AS_STORED = -1
+# The first position along an axis, and the one after the last.
+_Interval = tuple[int, int]
 
-# Compiled code can't call Python's `os`, so it calls the C library.
-_SEEK_END = os.SEEK_END
-_long = numba.types.int64
-_int = numba.types.intc
-pread: Any = numba.types.ExternalFunction("pread", _long(_int, _long, _long, _long))
-_lseek: Any = numba.types.ExternalFunction("lseek", _long(_int, _long, _int))
+# With small slabs, reading and writing take turns so often that they overlap.
+_SLAB_VALUES = 1536
+# The rows of a transposed slab become the runs that are written, so it needs many.
+_TRANSPOSED_SLAB_VALUES = 10_240
+# A slab has a multiple of so many rows, which are a cache line of the batch once they are transposed.
+_ROW_STEP = LINE_BYTES // FLOAT_BYTES
+# One slab is converted into, one is turned into, and one holds stored values for several windows.
+_SLABS = 3
 
 
 @kernel
@@ -66,7 +67,7 @@ def gather(
     filler: Filler,
     coefficients: Floats,
     bounds: tuple[float, float],
-    shares_windows: bool,
+    window_converter: int,
     origins: Integers,
     strides: Integers,
     out: Destination,
@@ -78,7 +79,8 @@ def gather(
         filler: For their stored type.
         coefficients: The centre, gain and bias for each request, window and channel.
         bounds: The least and the greatest value to write.
-        shares_windows: Whether float32 holds what is stored, so that several windows can share one pass over it.
+        window_converter: The `converter_for` float32, with which several windows share one pass over what is stored.
+            With 0, each makes its own.
         origins: Where each box starts in its item.
         strides: Those of the `OutputBuffer`.
         out: Its array.
@@ -86,293 +88,235 @@ def gather(
     Returns:
         The number of the first request whose shard is damaged, or -1 if all were read.
     """
-    itemsize = filler[2]
+    # The slabs, and after them the chunks of a shard that isn't mapped.
     scratch = np.empty(0, np.uint8)
-    # One slab is converted into, one is turned into, and one holds stored values for several windows.
-    slabs = np.empty((3, 0), np.float32)
-    chunk_starts = np.empty(0, np.int64)
+    pieces = np.empty(0, PIECE)
     for number in range(len(requests)):
         request = requests[number]
-        chunk = request.chunk
-        size = request.size
         # Touching a page of a file that has since shrunk would kill the process.
-        if request.file >= 0 and _lseek(request.file, 0, _SEEK_END) != request.length:
+        if request.file >= 0 and file_length(request.file) != request.length:
             return number
-        mapped = carray(pointer_to(request.address), request.data_bytes, np.uint8)
-
-        width = min(size[2], request.shape[2])
-        band_rows = size[1]
-        if band_rows * width > _SLAB_VALUES:
-            band_rows = max(_SLAB_VALUES // width // chunk[1], 1) * chunk[1]
-        most_chunks = (band_rows // chunk[1] + 2) * (width // chunk[2] + 2)
-        chunk_bytes = chunk[0] * chunk[1] * chunk[2] * itemsize
-        if slabs.shape[1] < band_rows * width:
-            slabs = np.empty((3, band_rows * width), np.float32)
-        if len(chunk_starts) < most_chunks:
-            chunk_starts = np.empty(most_chunks, np.int64)
-        if not request.address and len(scratch) < most_chunks * chunk_bytes:
-            scratch = np.empty(most_chunks * chunk_bytes, np.uint8)
-
-        values = mapped if request.address else scratch
-        index = _index_of(request)
+        chunk = _triple(request.chunk)
+        depth, height, width = chunk
+        most_rows = min(request.size[1], request.shape[1])
+        most_columns = min(request.size[2], request.shape[2])
         for box in range(request.first_box, request.first_box + request.boxes):
-            is_sound = _gather_box(
-                request,
-                index,
-                values,
-                chunk_starts,
-                slabs,
-                band_rows,
-                filler,
-                coefficients[number],
-                bounds,
-                shares_windows,
-                origins[box],
-                strides[box],
-                out,
-            )
-            if not is_sound:
+            slab_values = _TRANSPOSED_SLAB_VALUES if abs(strides[box, 3]) == 1 else _SLAB_VALUES
+            slab_rows = max(slab_values // most_columns, _ROW_STEP) // _ROW_STEP * _ROW_STEP
+            band_rows = min(max(slab_rows, height) // height * height, most_rows)
+            slab_bytes = slab_rows * most_columns * FLOAT_BYTES
+            most_pieces = (band_rows // height + 2) * (most_columns // width + 2)
+            needed = _SLABS * slab_bytes + (0 if request.address else most_pieces * depth * height * width * filler[2])
+            if len(scratch) < needed:
+                scratch = np.empty(needed, np.uint8)
+            if len(pieces) < most_pieces:
+                pieces = np.empty(most_pieces, PIECE)
+            conversions = (coefficients[number], bounds, window_converter)
+            slabs = (scratch, slab_rows, slab_bytes)
+            origin = _triple(origins[box])
+            if not _gather_box(
+                request, chunk, origin, band_rows, pieces, filler, conversions, slabs, strides[box], out
+            ):
                 return number
     finish_streaming()
     return -1
 
 
-@kernel
-def _index_of(request: Any) -> Integers:
-    index: Integers = carray(pointer_to(request.index_address), (request.entries, 2), np.int64)
-    return index
+@inner
+def _triple(values: Integers) -> Triple:
+    return values[0], values[1], values[2]
 
 
 @inner
-def _overlap(request: Any, origin: Integers, axis: int) -> Interval:
-    """Return what a box shares with a request's region along one axis, counted from the region's first voxel."""
-    first = origin[axis] - request.start[axis]
-    return max(first, 0), min(first + request.size[axis], request.shape[axis])
+def _overlap(first: int, size: int, extent: int) -> _Interval:
+    """Return what a box shares with a region along one axis, counted from the region's first voxel."""
+    return first if first > 0 else 0, min(first + size, extent)
 
 
 @inner
 def _gather_box(
     request: Any,
-    index: Integers,
-    values: NDArray[np.uint8],
-    chunk_starts: Integers,
-    slabs: Slab,
+    chunk: Triple,
+    origin: Triple,
     band_rows: int,
+    pieces: NDArray[Any],
     filler: Filler,
-    coefficients: Floats,
-    bounds: tuple[float, float],
-    shares_windows: bool,
-    origin: Integers,
+    conversions: tuple[Floats, tuple[float, float], int],
+    slabs: tuple[NDArray[np.uint8], int, int],
     strides: Integers,
     out: Destination,
 ) -> bool:
     """Write one box's share of a request. Returns False if the shard is damaged."""
-    zs = _overlap(request, origin, 0)
-    ys = _overlap(request, origin, 1)
-    xs = _overlap(request, origin, 2)
+    depth, height, width = chunk
+    start = _triple(request.start)
+    size = _triple(request.size)
+    shape = _triple(request.shape)
+    corner = (origin[0] - start[0], origin[1] - start[1], origin[2] - start[2])
+    zs = _overlap(corner[0], size[0], shape[0])
+    ys = _overlap(corner[1], size[1], shape[1])
+    xs = _overlap(corner[2], size[2], shape[2])
     if zs[0] >= zs[1] or ys[0] >= ys[1] or xs[0] >= xs[1]:
         return True
-    chunk = (request.chunk[0], request.chunk[1], request.chunk[2])
+    channel_stride = strides[1]
+    plane_stride, row_stride, column_stride = _triple(strides[2:])
     # Where the region's first row would go in `out`, if that row were cut as the box's rows are.
-    region_target = strides[0] + xs[0] * strides[4]
-    for axis in range(3):
-        region_target += (request.start[axis] - origin[axis]) * strides[2 + axis]
+    region_target = strides[0] - corner[0] * plane_stride - corner[1] * row_stride + (xs[0] - corner[2]) * column_stride
+    span = _triple(request.span)
+    grid = ((span[0] + depth - 1) // depth, (span[1] + height - 1) // height, (span[2] + width - 1) // width)
+    _, reader, itemsize = filler
+    plane_values = height * width
+    scratch, _, slab_bytes = slabs
+    chunks_address = request.address or address_in(scratch) + _SLABS * slab_bytes
 
     for channel in range(request.channels):
-        for layer in range(zs[0] // chunk[0], (zs[1] - 1) // chunk[0] + 1):
-            top = ys[0]
-            while top < ys[1]:
-                bottom = ys[1]
-                if bottom - top > band_rows:
-                    bottom = (top + band_rows) // chunk[1] * chunk[1]
-                band = (top, bottom)
-                count = _find_chunks(request, index, filler[2], channel, layer, band, xs, chunk_starts)
+        for layer in range(zs[0] // depth, (zs[1] - 1) // depth + 1):
+            front = max(zs[0], layer * depth)
+            back = min(zs[1], (layer + 1) * depth)
+            bottom = ys[0]
+            while bottom < ys[1]:
+                top = bottom
+                bottom = (top + band_rows) // height * height if ys[1] - top > band_rows else ys[1]
+                count = _find_pieces(request, chunk, grid, itemsize, channel, layer, (top, bottom), xs, pieces)
                 if count < 0:
                     return False
-                if not request.address and not _read_chunks(request, chunk_starts[:count], filler[2], values):
+                chunk_bytes = depth * plane_values * itemsize
+                if not request.address and read_chunks(
+                    reader, (request.file, pieces, count, chunk_bytes, chunks_address)
+                ):
                     return False
-
-                # A mask's output starts as 0, so a band without stored chunks needs no writing.
-                present = 0
-                for number in range(count):
-                    present += chunk_starts[number] != ABSENT
-                if present:
-                    for z in range(max(zs[0], layer * chunk[0]), min(zs[1], (layer + 1) * chunk[0])):
-                        plane_target = region_target + channel * strides[1] + z * strides[2]
-                        _gather_band(
-                            values,
-                            chunk_starts,
-                            chunk,
-                            z - layer * chunk[0],
-                            band,
-                            xs,
-                            filler,
-                            coefficients[:, channel],
-                            bounds,
-                            shares_windows,
-                            slabs,
-                            (plane_target, request.channels * strides[1], strides[3], strides[4]),
-                            out,
-                        )
-                top = bottom
+                # After its last plane comes the next band's first, which a shard has one row of chunks further on.
+                to_next_band = (grid[2] * depth - (back - 1 - front)) * plane_values if bottom < ys[1] else 0
+                for z in range(front, back if count else front):
+                    plane_address = chunks_address + (z - layer * depth) * plane_values * itemsize
+                    source = (plane_address, width, plane_values if z < back - 1 else to_next_band)
+                    plane_target = region_target + channel * channel_stride + z * plane_stride
+                    placement = (plane_target, request.channels * channel_stride, row_stride, column_stride)
+                    _gather_plane(pieces, count, source, filler, conversions, channel, slabs, placement, out)
     return True
 
 
 @inner
-def _gather_band(
-    values: NDArray[np.uint8],
-    chunk_starts: Integers,
-    chunk: Triple,
-    plane: int,
-    ys: Interval,
-    xs: Interval,
-    filler: Filler,
-    windows: Floats,
-    bounds: tuple[float, float],
-    shares_windows: bool,
-    slabs: Slab,
-    placement: tuple[int, int, int, int],
-    out: Destination,
-) -> None:
-    """Write one plane of a band's chunks, slab by slab and window by window."""
-    plane_target, window_stride, row_stride, column_stride = placement
-    width = xs[1] - xs[0]
-    _, out_address, out_length, out_kind = out
-    # Float32 rows that follow each other can be converted into, which saves copying a slab there.
-    lies_as_slab = out_kind == PLAIN_FLOATS and row_stride == width and column_stride == 1
-    chunks_across = (xs[1] - 1) // chunk[2] - xs[0] // chunk[2] + 1
-    slab_rows = ys[1] - ys[0]
-    while slab_rows * width > _SLAB_VALUES and slab_rows >= 4 * TILE:
-        slab_rows //= 2
-
-    for top in range(ys[0], ys[1], slab_rows):
-        bottom = min(top + slab_rows, ys[1])
-        slab_chunks = chunk_starts[(top // chunk[1] - ys[0] // chunk[1]) * chunks_across :]
-        length = (bottom - top) * width
-        is_shared = shares_windows and len(windows) > 1 and length >= 8
-        writes_in_place = lies_as_slab and not is_shared
-        for window in range(_AS_STORED if is_shared else 0, len(windows)):
-            conversion = _conversion(windows, window, bounds)
-            target = plane_target + window * window_stride + top * row_stride
-            if is_shared and window >= 0:
-                convert_row(slabs[2], 0, length, _in_float32(conversion), slabs[0], 0)
-            else:
-                slab = slabs[2 if is_shared else 0]
-                if writes_in_place:
-                    slab = array_at(pointer_to_floats(out_address), out_length)[target:]
-                fill_slab(filler, values, slab_chunks, chunk, plane, (top, bottom), xs, conversion, slab)
-            if window >= 0 and not writes_in_place:
-                place_slab(slabs[0], slabs[1], bottom - top, width, out, target, row_stride, column_stride)
-
-
-@inner
-def _conversion(windows: Floats, window: int, bounds: tuple[float, float]) -> Conversion:
-    if window < 0:  # It is `_AS_STORED`.
-        return 0.0, 1.0, 0.0, -np.inf, np.inf
-    return windows[window, 0], windows[window, 1], windows[window, 2], bounds[0], bounds[1]
-
-
-@inner
-def _in_float32(conversion: Conversion) -> Conversion:
-    centre, gain, bias, least, greatest = conversion
-    return np.float32(centre), np.float32(gain), np.float32(bias), np.float32(least), np.float32(greatest)
-
-
-@inner
-def _find_chunks(
+def _find_pieces(
     request: Any,
-    index: Integers,
+    chunk: Triple,
+    grid: Triple,
     itemsize: int,
     channel: int,
     layer: int,
-    ys: Interval,
-    xs: Interval,
-    chunk_starts: Integers,
+    ys: _Interval,
+    xs: _Interval,
+    pieces: NDArray[Any],
 ) -> int:
-    """Fill `chunk_starts` with the first value of each chunk of a layer that holds these rows and columns.
+    """Fill `pieces` with what these rows and columns have in each chunk of a layer, and return their number.
 
-    Returns their number. It is -1 if an entry isn't a whole chunk within the data, unless the shard is sparse and the
-    chunk absent. As signed numbers, absurdly large entries are negative and fail the same test.
+    It is 0 if all the chunks are absent: a mask's output starts as 0, so such a band needs no writing. It is -1 if an
+    entry isn't a whole chunk within the data, unless the shard is sparse and the chunk absent. As signed numbers,
+    absurdly large entries are negative and fail the same test.
     """
-    chunk = request.chunk
-    span = request.span
-    layers = -(-span[0] // chunk[0])
-    height = -(-span[1] // chunk[1])
-    width = -(-span[2] // chunk[2])
-    chunk_bytes = chunk[0] * chunk[1] * chunk[2] * itemsize
+    depth, height, width = chunk
+    chunk_bytes = depth * height * width * itemsize
+    index = integers_at(request.index_address)
     count = 0
-    for y in range(ys[0] // chunk[1], (ys[1] - 1) // chunk[1] + 1):
-        for x in range(xs[0] // chunk[2], (xs[1] - 1) // chunk[2] + 1):
-            entry = request.first_entry + ((channel * layers + layer) * height + y) * width + x
-            if layer >= layers or y >= height or x >= width or not 0 <= entry < request.entries:
+    any_present = False
+    for y in range(ys[0] // height, (ys[1] - 1) // height + 1):
+        for x in range(xs[0] // width, (xs[1] - 1) // width + 1):
+            entry = request.first_entry + ((channel * grid[0] + layer) * grid[1] + y) * grid[2] + x
+            if (layer >= grid[0]) | (y >= grid[1]) | (x >= grid[2]) | (entry < 0) | (entry >= request.entries):
                 return -1
-            offset = index[entry, 0]
-            length = index[entry, 1]
-            if request.sparse and offset == length == ABSENT:
-                chunk_starts[count] = ABSENT
-            elif offset % itemsize or length != chunk_bytes or not 0 <= offset <= request.data_bytes - chunk_bytes:
+            offset = index[2 * entry]
+            length = index[2 * entry + 1]
+            is_absent = (request.sparse != 0) & (offset == ABSENT) & (length == ABSENT)
+            is_inside = (offset >= 0) & (offset <= request.data_bytes - chunk_bytes)
+            is_present = is_inside & (length == chunk_bytes) & (offset % itemsize == 0)
+            if not is_present | is_absent:
                 return -1
-            else:
-                chunk_starts[count] = offset // itemsize
+            any_present |= is_present
+            top = max(ys[0], y * height)
+            left = max(xs[0], x * width)
+            piece = pieces[count]
+            piece.chunk_start = offset
+            piece.first_value = (top - y * height) * width + left - x * width
+            piece.top = top
+            piece.bottom = min(ys[1], (y + 1) * height)
+            piece.left = left - xs[0]
+            piece.length = min(xs[1], (x + 1) * width) - left
             count += 1
-    return count
+    return count * any_present
 
 
 @inner
-def _read_chunks(request: Any, chunk_starts: Integers, itemsize: int, scratch: NDArray[np.uint8]) -> bool:
-    """Read chunks into `scratch`, neighbours together, and point `chunk_starts` there. Returns False on a failure."""
-    chunk_values = request.chunk[0] * request.chunk[1] * request.chunk[2]
-    first = 0
-    while first < len(chunk_starts):
-        start = chunk_starts[first]
-        stop = first + 1
-        if start != ABSENT:
-            while stop < len(chunk_starts) and chunk_starts[stop] == start + (stop - first) * chunk_values:
-                stop += 1
-            address = np.int64(scratch.ctypes.data) + first * chunk_values * itemsize
-            wanted = (stop - first) * chunk_values * itemsize
-            done = 0
-            while done < wanted:
-                received = pread(request.file, address + done, wanted - done, start * itemsize + done)
-                if received <= 0:
-                    return False
-                done += received
-            for number in range(first, stop):
-                chunk_starts[number] = number * chunk_values
-        first = stop
-    return True
+def _gather_plane(
+    pieces: NDArray[Any],
+    count: int,
+    source: tuple[int, int, int],
+    filler: Filler,
+    conversions: tuple[Floats, tuple[float, float], int],
+    channel: int,
+    slabs: tuple[NDArray[np.uint8], int, int],
+    placement: tuple[int, int, int, int],
+    out: Destination,
+) -> None:
+    """Write one plane of a band, slab by slab and window by window."""
+    coefficients, bounds, window_converter = conversions
+    plane_target, window_stride, row_stride, column_stride = placement
+    scratch, slab_rows, slab_bytes = slabs
+    slab = address_in(scratch)
+    spare = slab + slab_bytes
+    as_stored = spare + slab_bytes
+    last = pieces[count - 1]
+    width = last.left + last.length
+    # Float32 rows that follow each other can be converted into, which saves copying a slab there.
+    lies_as_slab = (out[3] == PLAIN_FLOATS) & (row_stride == width) & (column_stride == 1)
+
+    for top in range(pieces[0].top, last.bottom, slab_rows):
+        rows = min(slab_rows, last.bottom - top)
+        if window_converter:
+            _fill_slab(pieces, count, source, filler, (0.0, 1.0, 0.0, -np.inf, np.inf), top, rows, width, as_stored)
+        for window in range(len(coefficients)):
+            centre = coefficients[window, channel, 0]
+            gain = coefficients[window, channel, 1]
+            bias = coefficients[window, channel, 2]
+            conversion = (centre, gain, bias, bounds[0], bounds[1])
+            target = plane_target + window * window_stride + top * row_stride
+            address = out[2] + target * FLOAT_BYTES if lies_as_slab else slab
+            if window_converter:
+                convert_rows(window_converter, (as_stored, address, 0, 1, rows * width, 0, 0, 0, conversion))
+            else:
+                _fill_slab(pieces, count, source, filler, conversion, top, rows, width, address)
+            if not lies_as_slab:
+                place_rows(out[0], (out[2], slab, spare, out, rows, width, target, row_stride, column_stride))
 
 
-@kernel
-def ranges_of(requests: NDArray[Any], itemsize: int, origins: Integers) -> list[tuple[int, int, int]]:
-    """Return the (file, offset, length) of everything that `gather` would read, with neighbours joined."""
-    ranges = [(0, 0, 0) for _ in range(0)]  # This is how numba learns an empty list's type.
-    for number in range(len(requests)):
-        request = requests[number]
-        chunk = request.chunk
-        size = request.size
-        chunk_starts = np.empty((size[1] // chunk[1] + 2) * (size[2] // chunk[2] + 2), np.int64)
-        index = _index_of(request)
-        for box in range(request.first_box, request.first_box + request.boxes):
-            origin = origins[box]
-            zs = _overlap(request, origin, 0)
-            ys = _overlap(request, origin, 1)
-            xs = _overlap(request, origin, 2)
-            if zs[0] >= zs[1] or ys[0] >= ys[1] or xs[0] >= xs[1]:
-                continue
-            for channel in range(request.channels):
-                for layer in range(zs[0] // chunk[0], (zs[1] - 1) // chunk[0] + 1):
-                    count = _find_chunks(request, index, itemsize, channel, layer, ys, xs, chunk_starts)
-                    for chunk_start in chunk_starts[: max(count, 0)]:
-                        if chunk_start == ABSENT:
-                            continue
-                        offset = chunk_start * itemsize
-                        length = chunk[0] * chunk[1] * chunk[2] * itemsize
-                        if len(ranges):
-                            last_file, last_offset, last_length = ranges[-1]
-                            if last_file == request.file and last_offset + last_length == offset:
-                                ranges.pop()
-                                offset = last_offset
-                                length += last_length
-                        ranges.append((request.file, offset, length))
-    return ranges
+@inner
+def _fill_slab(
+    pieces: NDArray[Any],
+    count: int,
+    source: tuple[int, int, int],
+    filler: Filler,
+    conversion: Conversion,
+    top: int,
+    rows: int,
+    width: int,
+    slab: int,
+) -> None:
+    """Convert some rows of the pieces to an address.
+
+    `source` has the address of their plane in a chunk that starts at 0, the width of a chunk, and how many values
+    further on the next plane to be read lies.
+    """
+    plane_address, chunk_width, ahead = source
+    converter, _, itemsize = filler
+    for number in range(count):
+        piece = pieces[number]
+        first_row = max(piece.top, top)
+        piece_rows = min(piece.bottom, top + rows) - first_row
+        target = slab + ((first_row - top) * width + piece.left) * FLOAT_BYTES
+        if piece.chunk_start == ABSENT:
+            for row in range(piece_rows):
+                clear_bytes(target + row * width * FLOAT_BYTES, piece.length * FLOAT_BYTES)
+        else:
+            first_value = piece.first_value + (first_row - piece.top) * chunk_width
+            stored = plane_address + piece.chunk_start + first_value * itemsize
+            convert_rows(
+                converter, (stored, target, 0, piece_rows, piece.length, chunk_width, width, ahead, conversion)
+            )

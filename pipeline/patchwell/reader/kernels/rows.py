@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from patchwell.core.arrays import Integers
 from patchwell.core.compiled import inner, kernel
-from patchwell.reader.kernels.gather import pread
+from patchwell.fs.system.kernel_calls import pread
 
 # Reading so many bytes in vain is quicker than another system call.
 _MOST_GAP_BYTES = 3072

@@ -1,42 +1,56 @@
-"""The compiled loops that put a slab, which is some float32 rows of one plane, into its place in a batch.
-
-Positions are cast to unsigned numbers. numba then needs no test for negative ones, which lets the loops vectorise.
-"""
+"""The compiled loops that put a slab, which is some float32 rows of one plane, into its place in a batch."""
 
 from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import float32, int64
+from numba import int64, typeof
 from numpy.typing import NDArray
 
 from patchwell.core.compiled import inner, kernel, variant
-from patchwell.reader.kernels.variants import address_of, array_at, caller
-from patchwell.reader.kernels.vectors import LINE_BYTES, TILE, finish_streaming, stream_line, transpose_tile
+from patchwell.reader.kernels.variants import address_in, address_of, caller
+from patchwell.reader.kernels.vectors import (
+    LINE_BYTES,
+    TILE,
+    copy_row,
+    finish_streaming,
+    repeat_line,
+    reverse_row,
+    scatter_row,
+    transpose_tile,
+)
 
 Slab = NDArray[np.float32]
-SLAB = float32[::1]
-# The address of the variant that writes an array's type, the array's address, its length, and its kind.
+# The addresses of the variant that is given each slab and of the one that writes the array's type. Then the array's
+# address, and its kind.
 Destination = tuple[int, int, int, int]
-# The kinds: float32 that can stand in for a slab, float32 that is written past the cache, and other types.
-PLAIN_FLOATS, _STREAMED_FLOATS, _OTHER_VALUES = range(3)
+# The kinds: float32 that can stand in for a slab, an image that is written past the cache, and all others.
+PLAIN_FLOATS, _STREAMED, _OTHER_VALUES = range(3)
 
 # A batch of this size won't be in the cache when it is used, so writing it there would only cost a read of each line.
 STREAMED_BYTES = 2**23
 
-_FLOAT_BYTES = 4
+FLOAT_BYTES = 4
 
-# The types of `_place`'s arguments after its pointer.
-_ARGUMENTS = (int64, int64, SLAB, SLAB, int64, int64, int64, int64, int64)
-_call = caller(1, _ARGUMENTS)
+# The types of the arguments that `_write` and `_turn` have after their pointers.
+_ARGUMENTS = (typeof((0, 0, 0, 0)), int64, int64, int64, int64, int64)
+# It takes the addresses of the array, the slab and a spare one, and then the arguments of `place_slab`.
+place_rows = caller(3, _ARGUMENTS)
 
 
-def destination_of(out: NDArray[Any], is_scratch: bool = False) -> Destination:
-    """How kernels write to a contiguous array, which the caller must keep alive. Scratch stays in the cache."""
-    kind = _OTHER_VALUES
-    if out.dtype == np.float32:
-        kind = _STREAMED_FLOATS if _is_of_large_batch(out) and not is_scratch else PLAIN_FLOATS
-    return _placer_for(out.dtype), out.ctypes.data, out.size, kind
+def destination_of(out: NDArray[Any], is_scratch: bool = False, is_turned: bool = True) -> Destination:
+    """How kernels write to a contiguous array, which the caller must keep alive.
+
+    Args:
+        out: The array.
+        is_scratch: Whether it should stay in the cache.
+        is_turned: Whether rows may be flipped or transposed. Saying no saves compiling what makes that quick.
+    """
+    writer, is_image = _writer_for(out.dtype)
+    kind = PLAIN_FLOATS if out.dtype == np.float32 else _OTHER_VALUES
+    if is_image and not is_scratch and _is_of_large_batch(out):
+        kind = _STREAMED
+    return _turner() if is_turned else writer, writer, out.ctypes.data, kind
 
 
 def _is_of_large_batch(array: NDArray[Any]) -> bool:
@@ -45,10 +59,17 @@ def _is_of_large_batch(array: NDArray[Any]) -> bool:
 
 
 @cache
-def _placer_for(dtype: np.dtype[Any]) -> int:
+def _writer_for(dtype: np.dtype[Any]) -> tuple[int, bool]:
+    """The address of the variant that writes a type, and whether images have that type."""
     # Class ids are never negative, so signed and unsigned types can share a variant.
     like = np.dtype(f"u{dtype.itemsize}") if dtype.kind == "i" else dtype
-    return address_of(_place, [like], _ARGUMENTS)
+    is_image = like.kind != "u" and like.itemsize <= FLOAT_BYTES
+    return address_of(_write, [like, np.float32, np.float32], _ARGUMENTS), is_image
+
+
+@cache
+def _turner() -> int:
+    return address_of(_turn, [np.uint8, np.float32, np.float32], _ARGUMENTS)
 
 
 @inner
@@ -56,70 +77,74 @@ def place_slab(
     slab: Slab, spare: Slab, rows: int, width: int, out: Destination, target: int, row_stride: int, column_stride: int
 ) -> None:
     """Write a slab's value at (row, x) to `out[target + row * row_stride + x * column_stride]`."""
-    _call(out[0], (out[1], out[2], out[3], slab, spare, rows, width, target, row_stride, column_stride))
+    place_rows(
+        out[0], (out[2], address_in(slab), address_in(spare), out, rows, width, target, row_stride, column_stride)
+    )
 
 
 @variant
-def _place(
-    start: Any,
-    length: int,
-    kind: int,
-    slab: Slab,
-    spare: Slab,
+def _write(
+    values: Any,
+    slab: Any,
+    spare: Any,
+    out: Destination,
     rows: int,
     width: int,
     target: int,
     row_stride: int,
     column_stride: int,
 ) -> None:
-    """If it can, it first flips or transposes the slab into `spare`, so that it writes runs of neighbours."""
-    out = array_at(start, length)
-    lowest = target + min(row_stride, 0) * (rows - 1) + min(column_stride, 0) * (width - 1)
-    ready = slab
-    runs = rows
-    run_length = width
-    run_stride = abs(row_stride)
-    if abs(column_stride) == 1:
-        if column_stride < 0 or row_stride < 0:
-            _flip(slab, spare, rows, width, row_stride < 0, column_stride < 0)
-            ready = spare
-    elif abs(row_stride) == 1 and min(rows, width) >= TILE:
-        _transpose(slab, spare, rows, width, row_stride < 0, column_stride < 0)
-        ready = spare
-        runs = width
-        run_length = rows
-        run_stride = abs(column_stride)
-    else:
-        for row in range(rows):
-            for x in range(width):
-                out[np.uint64(target + row * row_stride + x * column_stride)] = slab[np.uint64(row * width + x)]
-        return
+    """Place a slab by any strides. It is quick if the values of a row stay neighbours."""
+    is_one_run = column_stride == 1 and row_stride == width
+    length = rows * width if is_one_run else width
+    for run in range(1 if is_one_run else rows):
+        if column_stride == 1:
+            copy_row(slab, run * width, values, target + run * row_stride, length, out[3] == _STREAMED)
+        else:
+            scatter_row(slab, run * width, values, target + run * row_stride, length, column_stride)
 
-    if run_stride == run_length:  # The runs touch, so they are one.
-        run_length *= runs
-        runs = 1
-    for run in range(runs):
-        _write_run(ready, run * run_length, out, lowest + run * run_stride, run_length, kind == _STREAMED_FLOATS)
+
+@variant
+def _turn(
+    values: Any,
+    slab: Any,
+    spare: Any,
+    out: Destination,
+    rows: int,
+    width: int,
+    target: int,
+    row_stride: int,
+    column_stride: int,
+) -> None:
+    """Place a slab. If it can, it first flips or transposes it into `spare`, so that runs of neighbours are written."""
+    flip_y = row_stride < 0
+    flip_x = column_stride < 0
+    lowest = target + flip_y * row_stride * (rows - 1) + flip_x * column_stride * (width - 1)
+    ready = address_in(spare)
+    if abs(column_stride) == 1 and (flip_y or flip_x):
+        _flip(slab, spare, rows, width, flip_y, flip_x)
+        layout = (rows, width, lowest, abs(row_stride), 1)
+    elif abs(row_stride) == 1 and rows >= TILE and width >= TILE:
+        _transpose(slab, spare, rows, width, flip_y, flip_x)
+        layout = (width, rows, lowest, abs(column_stride), 1)
+    else:
+        ready = address_in(slab)
+        layout = (rows, width, target, row_stride, column_stride)
+    place_rows(out[1], (out[2], ready, 0, out, *layout))
 
 
 @inner
-def _flip(slab: Slab, out: Slab, rows: int, width: int, flip_y: bool, flip_x: bool) -> None:
-    if flip_y and flip_x:  # That reverses the whole slab, as if it were one row.
-        width *= rows
-        rows = 1
+def _flip(slab: Any, out: Any, rows: int, width: int, flip_y: bool, flip_x: bool) -> None:
     for row in range(rows):
-        source = row * width
         target = (rows - 1 - row if flip_y else row) * width
         if flip_x:
-            for x in range(width):
-                out[np.uint64(target + x)] = slab[np.uint64(source + width - 1 - x)]
+            reverse_row(slab, row * width, out, target, width)
         else:
-            for x in range(width):
-                out[np.uint64(target + x)] = slab[np.uint64(source + x)]
+            copy_row(slab, row * width, out, target, width, False)
 
 
 @inner
-def _transpose(slab: Slab, out: Slab, rows: int, width: int, flip_y: bool, flip_x: bool) -> None:
+def _transpose(slab: Any, out: Any, rows: int, width: int, flip_y: bool, flip_x: bool) -> None:
     """Flip and transpose tile by tile. The last tile along each side moves back to end at the edge."""
     source_stride = -width if flip_y else width
     target_stride = -rows if flip_x else rows
@@ -129,30 +154,22 @@ def _transpose(slab: Slab, out: Slab, rows: int, width: int, flip_y: bool, flip_
             y = min(tile_top, rows - TILE)
             source = (rows - 1 - y if flip_y else y) * width + x
             target = (width - 1 - x if flip_x else x) * rows + y
-            transpose_tile(slab, source, source_stride, out, target, target_stride)
+            transpose_tile(slab, source, out, target, source_stride, target_stride)
 
 
-@inner
-def _write_run(slab: Slab, source: int, out: NDArray[Any], target: int, length: int, streams: bool) -> None:
-    """Copy neighbouring values. With `streams`, the whole cache lines among float32 values bypass the cache."""
-    if not isinstance(out[0], (np.float32, np.float64)):
-        # These are class ids. Few processors turn floats straight into 64-bit integers in vectors.
-        for x in range(length):
-            out[np.uint64(target + x)] = np.int32(slab[np.uint64(source + x)])
-        return
-    address = np.int64(out.ctypes.data) + _FLOAT_BYTES * target
-    # The values before the first whole line, and the number of whole lines.
-    head = length
-    lines = 0
-    if isinstance(out[0], np.float32) and streams:
-        head = min(int(-address % LINE_BYTES // _FLOAT_BYTES), length)
-        lines = _FLOAT_BYTES * (length - head) // LINE_BYTES
-    for x in range(head):
-        out[np.uint64(target + x)] = slab[np.uint64(source + x)]
-    for offset in range(_FLOAT_BYTES * head, _FLOAT_BYTES * head + lines * LINE_BYTES, LINE_BYTES):
-        stream_line(np.int64(slab.ctypes.data) + _FLOAT_BYTES * source + offset, address + offset)
-    for x in range(head + lines * LINE_BYTES // _FLOAT_BYTES, length):
-        out[np.uint64(target + x)] = slab[np.uint64(source + x)]
+def round_into(values: NDArray[np.float32], out: NDArray[Any]) -> None:
+    """Copy a contiguous array into another of half precision, as `astype` would, but several times as fast."""
+    assert values.flags.c_contiguous
+    assert out.flags.c_contiguous
+    assert values.dtype == np.float32
+    assert values.size == out.size
+    _place_run(values.ctypes.data, values.size, destination_of(out, is_turned=False))
+
+
+@kernel
+def _place_run(address: int, length: int, out: Destination) -> None:
+    place_rows(out[0], (out[2], address, 0, out, 1, length, 0, length, 1))
+    finish_streaming()
 
 
 def clear(array: NDArray[Any]) -> None:
@@ -172,13 +189,12 @@ def fill(array: NDArray[Any], value: float) -> None:
     tail = len(flat) - (len(flat) - head) % len(line)
     flat[:head] = value
     flat[tail:] = value
-    _repeat_line(line.view(np.uint8), flat[head:tail].view(np.uint8))
+    _repeat_line(line.ctypes.data, flat[head:].ctypes.data, (tail - head) * array.itemsize)
 
 
 @kernel
-def _repeat_line(line: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
-    for offset in range(0, len(out), LINE_BYTES):
-        stream_line(np.int64(line.ctypes.data), np.int64(out.ctypes.data) + offset)
+def _repeat_line(line: int, address: int, length: int) -> None:
+    repeat_line(line, address, length)
     finish_streaming()
 
 
