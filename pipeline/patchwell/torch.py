@@ -24,7 +24,7 @@ from patchwell.stream.patches import Patches, begin_pass, source_of
 try:
     import torch
     from torch import Tensor, distributed
-    from torch.utils.data import DataLoader, Dataset, IterableDataset
+    from torch.utils.data import DataLoader, Dataset, IterableDataset, default_convert
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("patchwell.torch needs torch: pip install 'patchwell[torch]'", name=error.name) from error
 
@@ -338,7 +338,7 @@ class _Threads:
         else:
             batches = begin_pass(self.patches, steps, self.threads)
         with closing(batches):
-            yield from DataLoader(_Stream(batches), batch_size=None, pin_memory=self.pin_memory)
+            yield from DataLoader(_Stream(batches), batch_size=None, collate_fn=_as_tensors, pin_memory=self.pin_memory)
 
 
 class _Workers:
@@ -351,6 +351,7 @@ class _Workers:
             batch_size=None,
             sampler=self._orders,
             num_workers=count,
+            collate_fn=_as_tensors,
             multiprocessing_context=context,
             pin_memory=pin_memory,
             persistent_workers=True,
@@ -362,6 +363,14 @@ class _Workers:
             yield batch
             if self._orders.steps is not steps:
                 raise OptionError("a newer pass has taken over this loader's workers; two at once need two loaders")
+
+
+def _as_tensors(batch: dict[str, Any]) -> Any:
+    """Convert a batch without copying it. torch can't take a bfloat16 array, so that goes over as its bits."""
+    image = batch["image"]
+    if image.dtype.name == "bfloat16":
+        batch = batch | {"image": torch.from_numpy(image.view(np.int16)).view(torch.bfloat16)}
+    return default_convert(batch)  # type: ignore[no-untyped-call]
 
 
 class _Stream(IterableDataset[Any]):

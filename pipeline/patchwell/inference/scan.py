@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
+from numpy.typing import DTypeLike
+
 from patchwell.config.options import parse_options
 from patchwell.conversion.input_errors import grouped_messages, nothing_usable, one_error
 from patchwell.conversion.planning.alike import make_alike
@@ -102,7 +104,12 @@ class Scan:
         )
 
     def images(
-        self, size: Sides | None = None, *, transform: SampleFunction | None = None, channels_last: bool = False
+        self,
+        size: Sides | None = None,
+        *,
+        transform: SampleFunction | None = None,
+        channels_last: bool = False,
+        image_dtype: DTypeLike = "float32",
     ) -> Patches:
         """Make a sample of each whole item, in order and normalised as in training, for a classifier.
 
@@ -111,6 +118,7 @@ class Scan:
                 had several, items of several shapes come one to a batch.
             transform: As for `Dataset.patches`.
             channels_last: Whether the channels come after the axes of space.
+            image_dtype: As for `Dataset.patches`.
 
         Returns:
             Samples with `image`, `id`, `item` and `origin`. In a batch, `valid` is False for a repeat that only fills
@@ -125,10 +133,15 @@ class Scan:
         """
         items = self._items(transform)
         sides = items.like.size if size is None else per_axis("size", size, items.like.ndim)
-        return Patches(ScannedImages.of(items, sides, Finish.checked(transform, channels_last)))
+        return Patches(ScannedImages.of(items, sides, Finish.checked(transform, channels_last, image_dtype)))
 
     def bags(
-        self, *, count: int | None = None, transform: SampleFunction | None = None, channels_last: bool = False
+        self,
+        *,
+        count: int | None = None,
+        transform: SampleFunction | None = None,
+        channels_last: bool = False,
+        image_dtype: DTypeLike = "float32",
     ) -> Bags:
         """Make a bag of each item, in order, and cut and normalised as the training bags were.
 
@@ -138,6 +151,7 @@ class Scan:
             count: So many evenly spread patches in every bag, as for `Dataset.bags`. By default a bag has all.
             transform: As for `Dataset.bags`.
             channels_last: Whether the channels come after the axes of space.
+            image_dtype: As for `Dataset.patches`.
 
         Raises:
             OptionError: An argument is malformed, or the scan wasn't made `like` bags.
@@ -148,7 +162,7 @@ class Scan:
         """
         grid_of_bags(self._preprocessing)  # This checks it now, and not at the first bag.
         items = self._items(transform)
-        finish = Finish.checked(transform, channels_last)
+        finish = Finish.checked(transform, channels_last, image_dtype)
         return Bags(ScannedBags(order=items.order, count=count, items=items, finish=finish))
 
     def _items(self, transform: SampleFunction | None) -> ScannedItems:

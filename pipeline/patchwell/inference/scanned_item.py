@@ -1,6 +1,7 @@
 """One raw file as an item."""
 
-from patchwell.core.arguments import flag
+from numpy.typing import DTypeLike
+
 from patchwell.inference.scanned_samples import Finish, cut_of
 from patchwell.inference.source_reader import SourceReader
 from patchwell.stream.bags import Bag
@@ -21,13 +22,14 @@ class ScannedItem(BaseItem):
         super().__init__(reader)
         self._position = position
 
-    def bag(self, *, channels_last: bool = False) -> Bag:
+    def bag(self, *, channels_last: bool = False, image_dtype: DTypeLike = "float32") -> Bag:
         """Cut the item into patches, as the training bags were cut.
 
         The bag holds the whole normalised item in memory.
 
         Args:
             channels_last: Whether the patches have their channels last, and not first.
+            image_dtype: As for `Dataset.patches`.
 
         Returns:
             A bag of the patches that have enough foreground. Its label is None.
@@ -40,5 +42,5 @@ class ScannedItem(BaseItem):
             >>> bag = pw.scan("slides/", like=bags)[0].bag()
             >>> features = [encode(patches) for patches in bag.chunks(64)]
         """
-        finish = Finish(transform=None, channels_last=flag("channels_last", channels_last))
+        finish = Finish.checked(None, channels_last, image_dtype)
         return Bag(self._position, cut_of(self._reader, self._position, finish), valid=True)

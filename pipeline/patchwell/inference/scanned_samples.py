@@ -1,11 +1,12 @@
 """The items of a scan as samples for a classifier: whole images, or bags of patches."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import DTypeLike
 
 from patchwell.conversion.planning.resources.memory_budget import Budget
 from patchwell.core.arguments import flag
@@ -21,6 +22,7 @@ from patchwell.stream.bag_source import BagSource, Cut, kept_patches, least_fore
 from patchwell.stream.items.item_reader import ItemReader
 from patchwell.stream.loading.buffer_pool import check_fits
 from patchwell.stream.loading.patch_request import Batch
+from patchwell.stream.loading.precision import checked_image_dtype, rounded
 from patchwell.stream.preprocessing import Preprocessing, normaliser_of
 from patchwell.stream.sampling.rng import SampleRng
 from patchwell.stream.sampling.samplers import Order
@@ -56,12 +58,15 @@ class Finish:
 
     transform: UserTransform | None
     channels_last: bool
+    image_dtype: np.dtype[Any]
 
     @classmethod
-    def checked(cls, transform: SampleFunction | None, channels_last: bool) -> "Finish":
+    def checked(cls, transform: SampleFunction | None, channels_last: bool, image_dtype: DTypeLike) -> "Finish":
         """Take a caller's arguments. Raises `OptionError`."""
         return cls(
-            None if transform is None else UserTransform.checked(transform), flag("channels_last", channels_last)
+            None if transform is None else UserTransform.checked(transform),
+            flag("channels_last", channels_last),
+            checked_image_dtype(image_dtype),
         )
 
     def __call__(self, sample: Sample, rng: SampleRng, index: int) -> Sample:
@@ -71,6 +76,7 @@ class Finish:
             sample = self.transform(sample, rng.generator(index))
         if self.channels_last and np.ndim(sample["image"]) == axes:
             sample["image"] = np.ascontiguousarray(np.moveaxis(sample["image"], 0, -1))
+        sample["image"] = rounded(sample["image"], self.image_dtype)
         return sample
 
 
@@ -180,7 +186,7 @@ def cut_of(reader: ItemReader, item: int, finish: Finish, epoch: int = 0) -> Cut
     def read(numbers: Integers, wanted: Integers) -> Batch:
         images = np.ascontiguousarray(patch_at[*wanted.T])
         if not finish.transform:
-            return {"image": images}
+            return {"image": rounded(images, finish.image_dtype)}
         rng = patch_rng(0, epoch, item, numbers)
         samples = (
             {"image": image, "item": item, "origin": origin} for image, origin in zip(images, wanted, strict=True)

@@ -19,6 +19,7 @@ from patchwell.model_memory.candidates import memory_in_bytes, patch_ndim, size_
 from patchwell.model_memory.fit import Fit, Shape
 from patchwell.model_memory.search import cause_of, largest
 from patchwell.model_memory.torch_ledger import Ledger, bytes_of, fake_mode, tensors_in, tracing
+from patchwell.stream.loading.precision import checked_image_dtype
 
 _Loss = Callable[[Any, Tensor], Tensor]
 _MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
@@ -38,6 +39,7 @@ def largest_fit(
     optimizer: str | Optimizer | _MakeOptimizer = "adam",
     loss: _Loss | None = None,
     autocast: torch.dtype | None = None,
+    image_dtype: str | torch.dtype | None = None,
 ) -> Fit:
     """Find the largest patch for `batch_size`, or the largest batch for `size`, that trains within `memory`.
 
@@ -58,6 +60,7 @@ def largest_fit(
         loss: A function `loss(output, target)`. The default is cross-entropy. The target is float and shaped like the
             output, except that `CrossEntropyLoss` and `NLLLoss` get class ids.
         autocast: `torch.bfloat16` or `torch.float16`, for mixed precision.
+        image_dtype: That of the batches, as `Dataset.patches` was given it. The default is that of the weights.
 
     Returns:
         The patch size and the batch size, with the bytes that each part of the step takes.
@@ -88,7 +91,14 @@ def largest_fit(
         ndim, batch_size=batch_size, size=size, multiple_of=multiple_of, aspect=aspect, within=within
     )
     channels = whole_number("channels", channels, least=1)
-    step = _Step(model, channels=channels, make_optimizer=_optimizer_factory(optimizer), loss=loss, autocast=autocast)
+    step = _Step(
+        model,
+        channels=channels,
+        make_optimizer=_optimizer_factory(optimizer),
+        loss=loss,
+        autocast=autocast,
+        image_dtype=_torch_dtype(image_dtype),
+    )
     return largest(step.estimate, candidates, memory=limit, channels=channels)
 
 
@@ -110,10 +120,12 @@ class _Step:
         make_optimizer: _MakeOptimizer,
         loss: _Loss | None,
         autocast: torch.dtype | None,
+        image_dtype: torch.dtype | None,
     ) -> None:
         self._channels = channels
         self._make_optimizer = make_optimizer
         self._autocast = autocast
+        self._image_dtype = image_dtype
         self._mode = fake_mode()
 
         modules = list(model.modules())
@@ -137,11 +149,14 @@ class _Step:
     def estimate(self, size: Shape, batch_size: int) -> Fit:
         """Trace the forward and backward passes at one size."""
         self._model.zero_grad()
+        weight_dtype = self._trainable[0].dtype
         with tracing(self._mode), Ledger() as ledger:
-            image = torch.empty(batch_size, self._channels, *size, dtype=self._trainable[0].dtype, device="cpu")
+            image = torch.empty(
+                batch_size, self._channels, *size, dtype=self._image_dtype or weight_dtype, device="cpu"
+            )
             with torch.autocast("cpu", self._autocast, enabled=self._autocast is not None):
                 output = self._model(image)
-                loss, targets = self._loss_and_targets(output, image.dtype)
+                loss, targets = self._loss_and_targets(output, weight_dtype)
             held_after_forward = ledger.held
             forward_peak = ledger.peak
             loss.backward()  # type: ignore[no-untyped-call]
@@ -207,6 +222,13 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     if any(isinstance(weight, nn.UninitializedParameter) for weight in model.parameters()):
         raise OptionError("the model has lazy layers with no shapes yet; call it on one small batch first")
     return model
+
+
+def _torch_dtype(image_dtype: str | torch.dtype | None) -> torch.dtype | None:
+    if image_dtype is None:
+        return None
+    dtype: torch.dtype = getattr(torch, checked_image_dtype(image_dtype).name)
+    return dtype
 
 
 def _optimizer_factory(optimizer: str | Optimizer | _MakeOptimizer) -> _MakeOptimizer:

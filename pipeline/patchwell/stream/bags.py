@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -47,7 +47,7 @@ class Bag:
     def __len__(self) -> int:
         return len(self.origins)
 
-    def chunks(self, size: int) -> Iterator[NDArray[np.float32]]:
+    def chunks(self, size: int) -> Iterator[NDArray[Any]]:
         """Read every patch in order, a few at a time.
 
         Args:
@@ -63,7 +63,7 @@ class Bag:
         pieces = (slice(first, first + size) for first in range(0, len(self), size))
         return (self._cut.take(piece)["image"] for piece in pieces)
 
-    def take(self, indices: ArrayLike) -> NDArray[np.float32]:
+    def take(self, indices: ArrayLike) -> NDArray[Any]:
         """Read some patches again, exactly as `chunks` gave them.
 
         Args:

@@ -74,6 +74,7 @@ class Dataset(BaseDataset):
         ignore_index: int | None = None,
         regions: RegionsGiven | None = None,
         views: int | None = None,
+        image_dtype: DTypeLike = "float32",
     ) -> Patches:
         """Make patches to train on.
 
@@ -124,6 +125,8 @@ class Dataset(BaseDataset):
                 float64 matrix from the patch's (z, y, x, 1) to the stored item's, without any elastic field. The name
                 of a column that `columns` kept gives the item's value, as float32 or as text.
             views: So many augmentations of each place. What differs between them gains a first axis.
+            image_dtype: `"float32"`, `"float16"` or `"bfloat16"`. The image is rounded once, after `augment` and
+                `transform`. Targets keep their types.
 
         Raises:
             OptionError: An argument is malformed, doesn't apply, or needs annotations that these items lack.
@@ -135,7 +138,12 @@ class Dataset(BaseDataset):
         grid = selection.grid(size, stride)
         normaliser = normaliser_for(selection, normalize, percentiles, windows)
         loading = LoaderOptions(
-            augment=augment, transform=transform, channels_last=channels_last, keys=keys, views=views
+            augment=augment,
+            transform=transform,
+            channels_last=channels_last,
+            image_dtype=image_dtype,
+            keys=keys,
+            views=views,
         )
         targeting = TargetOptions(
             target,
@@ -194,6 +202,7 @@ class Dataset(BaseDataset):
         regions: RegionsGiven | None = None,
         views: int | None = None,
         like: Any = None,
+        image_dtype: DTypeLike = "float32",
     ) -> Patches:
         """Make samples of whole items. Each comes once an epoch, shuffled except on a `val` split.
 
@@ -227,7 +236,12 @@ class Dataset(BaseDataset):
         sides = selection.common_shape if size is None else per_axis("size", size, selection.ndim)
         normaliser = likeness.normaliser if likeness else normaliser_for(selection, normalize, percentiles, windows)
         loading = LoaderOptions(
-            augment=augment, transform=transform, channels_last=channels_last, keys=keys, views=views
+            augment=augment,
+            transform=transform,
+            channels_last=channels_last,
+            image_dtype=image_dtype,
+            keys=keys,
+            views=views,
         )
         targeting = TargetOptions(
             target,
@@ -296,6 +310,7 @@ class Dataset(BaseDataset):
         spacing: str | None = None,
         keys: Sequence[str] = (),
         views: int | None = None,
+        image_dtype: DTypeLike = "float32",
     ) -> Patches:
         """Make a patch around each point. Each comes once an epoch, shuffled except on a `val` split.
 
@@ -319,7 +334,13 @@ class Dataset(BaseDataset):
         normaliser = normaliser_for(selection, normalize, percentiles, windows)
         align = flag("align", align)
         loading = LoaderOptions(
-            augment=augment, transform=transform, channels_last=channels_last, keys=keys, views=views, align=align
+            augment=augment,
+            transform=transform,
+            channels_last=channels_last,
+            image_dtype=image_dtype,
+            keys=keys,
+            views=views,
+            align=align,
         )
         targeting = TargetOptions(target, radius=radius, dtype=target_dtype)
         loader, usable = loading.loader_for(selection, sides, normaliser, targeting, whole_items=False)
@@ -344,6 +365,7 @@ class Dataset(BaseDataset):
         transform: SampleFunction | None = None,
         count: int | None = None,
         like: Any = None,
+        image_dtype: DTypeLike = "float32",
     ) -> Bags:
         """Make a bag of the grid's patches for each item, for multiple-instance learning.
 
@@ -382,7 +404,9 @@ class Dataset(BaseDataset):
 
         grid = selection.grid(size, stride)
         selection.check_listable(grid, item_by_item=True)
-        loading = LoaderOptions(augment=augment, transform=transform, channels_last=channels_last)
+        loading = LoaderOptions(
+            augment=augment, transform=transform, channels_last=channels_last, image_dtype=image_dtype
+        )
         loader, _ = loading.loader_for(selection, grid.size, normaliser, TargetOptions(None), whole_items=False)
         if loader.augmenter.mixup:
             raise OptionError("Augment(mixup=...) is not for bags, whose patches have no targets of their own to mix")

@@ -16,6 +16,7 @@ from patchwell.stream.augmentation.user_transform import Sample
 from patchwell.stream.batch_source import BatchSource
 from patchwell.stream.epoch import EpochState, Position, Steps
 from patchwell.stream.loading.patch_request import Batch
+from patchwell.stream.loading.precision import FLOAT32
 from patchwell.stream.preprocessing import Preprocessing
 from patchwell.stream.scenes import sample_scene
 
@@ -200,5 +201,5 @@ def _scene_of(source: BatchSource, epoch: int, number: int) -> Scene:
     numbers = np.array([own_number])
     locations = part.locations(epoch, numbers)
     # The first view is the sample as it would be without views.
-    part = replace(part, loader=replace(part.loader, views=None))
+    part = replace(part, loader=replace(part.loader, views=None, image_dtype=FLOAT32))
     return sample_scene(part.loader, part.samples(epoch, numbers)[0], locations.items[0], locations.origins[0].tolist())

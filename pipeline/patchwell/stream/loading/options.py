@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from patchwell.core.arguments import flag, one_of, whole_number
 from patchwell.core.arrays import Booleans
 from patchwell.core.kinds import Kind
@@ -13,6 +16,7 @@ from patchwell.stream.augmentation.user_transform import SampleFunction, UserTra
 from patchwell.stream.loading.buffer_pool import check_fits
 from patchwell.stream.loading.levels import plain_key
 from patchwell.stream.loading.patch_loader import EXTRA_KEYS, PatchLoader
+from patchwell.stream.loading.precision import checked_image_dtype
 from patchwell.stream.loading.views import Views
 from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.selection import Selection
@@ -31,6 +35,7 @@ class LoaderOptions:
 
     augment: Augment | str | bool
     channels_last: bool
+    image_dtype: DTypeLike
     transform: SampleFunction | None = None
     keys: Sequence[str] = ()
     views: int | None = None
@@ -67,7 +72,9 @@ class LoaderOptions:
             user_transform=None if self.transform is None else UserTransform.checked(self.transform),
             keys=keys,
             views=self._checked_views(augmenter, keys),
+            image_dtype=checked_image_dtype(self.image_dtype),
         )
+        _warn_of_overflow(loader)
         if augmenter.pair_swap:
             _check_swapping(loader, usable)
         if augmenter.mixup:
@@ -115,6 +122,20 @@ def _warn_of_unlabelled(selection: Selection) -> None:
     unlabelled = ~selection.version.items_with(Kind.LABELS)[selection.rows]
     if unlabelled.any():
         selection.warn(f"{selection.names(unlabelled)}: without a label, so `select` the others to train on labels")
+
+
+def _warn_of_overflow(loader: PatchLoader) -> None:
+    """Raw 16-bit values already reach beyond float16."""
+    if loader.image_dtype != np.float16 or loader.normaliser.mode is not None or loader.user_transform:
+        return
+    stats = loader.selection.version.stats(loader.selection.rows)
+    reach = max(stats.max.max(), -stats.min.min())
+    most = float(np.finfo(np.float16).max)
+    if reach > most:
+        loader.selection.warn(
+            f"its values reach {reach:,.0f}, and float16 makes infinity of those much beyond {most:,.0f}; "
+            "normalise them, or use image_dtype='bfloat16'"
+        )
 
 
 def _check_swapping(loader: PatchLoader, usable: Booleans) -> None:

@@ -14,6 +14,7 @@ from patchwell.stream.augmentation.user_transform import Sample, UserTransform, 
 from patchwell.stream.loading.buffer_pool import BufferPool
 from patchwell.stream.loading.levels import flattened, nested, plain_key
 from patchwell.stream.loading.patch_request import Batch, PatchRequest
+from patchwell.stream.loading.precision import FLOAT32, rounded
 from patchwell.stream.loading.views import Views
 from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.preprocessing import Preprocessing, preprocessing_of, with_voxel_size
@@ -41,6 +42,7 @@ class PatchLoader:
     # Those of `EXTRA_KEYS` and of the kept columns that samples are to have.
     keys: tuple[str, ...] = ()
     views: Views | None = None
+    image_dtype: np.dtype[Any] = FLOAT32
     # Set in a mix.
     joining: JoinedClasses | None = None
 
@@ -75,7 +77,7 @@ class PatchLoader:
 
     def _batch(self, place: Placer, rng: SampleRng, buffers: BufferPool) -> Batch:
         if not self.user_transform:
-            return self._mixed(place, rng, buffers, self.channels_last)
+            return self._finished(place, rng, buffers)
         samples, valid = self._samples(place, rng, buffers)
         batch = stacked(samples)
         if valid:
@@ -90,8 +92,10 @@ class PatchLoader:
         samples = []
         valid = []
         for group in groups:
-            # The user's function always sees the channels first.
-            batch = self._mixed(place, group, buffers, self.channels_last and not self.user_transform)
+            if self.user_transform:  # It always sees float32, with the channels first.
+                batch = self._mixed(place, group, buffers, channels_last=False)
+            else:
+                batch = self._finished(place, group, buffers)
             if "valid" in batch:
                 valid.append(batch.pop("valid"))
             samples += [self._sample(batch, index, group) for index in range(len(group.samples))]
@@ -107,7 +111,15 @@ class PatchLoader:
             return sample
         listed = {plain_key(key) for key in sample} - sample.keys()
         transformed = self.user_transform(nested(sample), rng.generator(index))
-        return self._in_layout(flattened(transformed, listed))
+        sample = self._in_layout(flattened(transformed, listed))
+        sample["image"] = rounded(sample["image"], self.image_dtype)
+        return sample
+
+    def _finished(self, place: Placer, rng: SampleRng, buffers: BufferPool) -> Batch:
+        """The batch of a loader that has no `transform`."""
+        batch = self._mixed(place, rng, buffers, self.channels_last)
+        batch["image"] = rounded(batch["image"], self.image_dtype, buffers)
+        return batch
 
     def _mixed(self, place: Placer, rng: SampleRng, buffers: BufferPool, channels_last: bool) -> Batch:
         mixup = self.augmenter.mixup
@@ -184,7 +196,7 @@ class PatchLoader:
             return arrays
 
         for_image = request.with_context(context) if context else request
-        image = for_image.values("image", for_image.places(self.selection.version.images), self.normaliser)
+        image = self._image(for_image)
         arrays = {"image": image} | self.targets.make(request)
         if self.augmenter.pair_swap:
             self.augmenter.pair_swap.apply(image, arrays["target"], rng)
@@ -194,6 +206,17 @@ class PatchLoader:
             arrays["image"] = image.reshape(len(image), -1, *image.shape[-2:])
             arrays |= {key: arrays[key].squeeze(-3) for key in self.targets.grid_keys}
         return arrays
+
+    def _image(self, request: PatchRequest) -> NDArray[Any]:
+        """The image as it is read. The reader itself rounds it, unless something is still to be done to its values."""
+        places = request.places(self.selection.version.images)
+        if self.image_dtype == FLOAT32:
+            return request.values("image", places, self.normaliser)
+        augmenter = self.augmenter
+        is_changed = augmenter.intensity or augmenter.mixup or augmenter.pair_swap or self.user_transform
+        if is_changed or self.normaliser.needs_finishing or not all(part.all_finite[row] for part, row in places):
+            return request.values("unrounded image", places, self.normaliser)
+        return request.values("image", places, self.normaliser, dtype=self.image_dtype)
 
     @property
     def _keys_with_space(self) -> list[str]:

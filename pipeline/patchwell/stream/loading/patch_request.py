@@ -71,11 +71,19 @@ class PatchRequest(PatchBoxes):
         return locations.each(self.rows[self._run_starts])
 
     def values(
-        self, key: str, places: list[Place], normaliser: Normaliser, normalise_as: list[Place] | None = None
-    ) -> NDArray[np.float32]:
-        """Read normalised images, by their own statistics or by those of other images. Padding, NaN and ±inf are 0."""
+        self,
+        key: str,
+        places: list[Place],
+        normaliser: Normaliser,
+        normalise_as: list[Place] | None = None,
+        dtype: DTypeLike = np.float32,
+    ) -> NDArray[Any]:
+        """Read normalised images, by their own statistics or by those of other images. Padding, NaN and ±inf are 0.
+
+        A half `dtype` is only for finite images that need no finishing, since they are rounded as they are read.
+        """
         channels = places[0][0].storage.channels * normaliser.windows
-        array, output = self.output(key, channels, np.float32)
+        array, output = self.output(key, channels, dtype)
         last_origins = self.selection.version.shapes[self.rows] - self.size
         overhangs = ((self.origins < 0) | (self.origins > last_origins)).any(axis=1) & self._is_copied
         if overhangs.any():
@@ -97,7 +105,7 @@ class PatchRequest(PatchBoxes):
         if self.warps:
             levels = self._levels(places)
             read = partial(self._read_values, normaliser, places, levels, statistics_of, coefficients)
-            read_warped(WarpSource(read, self.extents, array.dtype, levels), self.warps, output)
+            read_warped(WarpSource(read, self.extents, np.dtype(np.float32), levels), self.warps, output)
         return array
 
     @lazy_property
