@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from patchwell.core.diagnostics import Diagnostics, InputError
@@ -96,6 +97,8 @@ class Description:
         if not is_local(root):
             return listed.removeprefix("./")
         path = os.path.normpath(root.absolute() / os.path.expandvars(listed))
+        if Path(path).drive.lower() != root.absolute().drive.lower():
+            raise SourceError(f"{self.path}: it lists {path}, which is on another drive; move the file to this one")
         relative = os.path.relpath(path, root)
         if relative.startswith(os.pardir):  # The way up leads from where the folder really is.
             relative = os.path.relpath(path, os.path.realpath(root))
