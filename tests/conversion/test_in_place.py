@@ -26,6 +26,7 @@ from patchwell.stream.report_pictures import write_report
 from support.datasets import assert_same_dataset, snapshot
 from support.inputs import upload, write_gzipped, write_mrc, write_npy, write_ome_zarr, write_picture, write_zarr
 from support.processes import run_python
+from support.systems import changes_open_files, needs_fork
 
 SHAPE = (21, 34, 45)
 CHUNKS = (8, 16, 16)
@@ -220,6 +221,7 @@ def send_sample(patches, pipe):
     pipe.send(patches[1]["image"])
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 @pytest.mark.parametrize("form", ["mrc", "chunked hdf5", "sharded zarr", "tiled tiff"])
 def test_workers_and_threads(tmp_path, volume, form):
@@ -254,6 +256,7 @@ assert not {{"zarr", "tifffile", "dask", "h5py", "pydantic"}} & set(sys.modules)
 
 @pytest.mark.parametrize("form", ["mrc", "chunked hdf5", "zarr 3", "tiled tiff", "slices"])
 @pytest.mark.parametrize("fate", ["changed", "is gone"])
+@changes_open_files
 def test_a_source_that_changes_after_opening_is_an_error(tmp_path, volume, form, fate):
     source, options = source_of(tmp_path, form, volume)
     dataset = pw.prepare(source, tmp_path / "out.zarr", copy=False, **options)
@@ -271,6 +274,7 @@ def test_a_source_that_changes_after_opening_is_an_error(tmp_path, volume, form,
         np.testing.assert_array_equal(pw.prepare(source, tmp_path / "out.zarr")[0].read()[0], volume + 1)
 
 
+@changes_open_files
 def test_a_mapped_file_that_shrinks_is_an_error(tmp_path, volume):
     source = write_mrc(tmp_path / "a.mrc", volume)
     dataset = pw.prepare(source, tmp_path / "out.zarr", copy=False)
@@ -296,6 +300,7 @@ def test_one_bad_zarr_chunk_is_an_error_only_where_it_lies(tmp_path, volume, fat
 
 
 @pytest.mark.parametrize("io", ["map", "read"])
+@changes_open_files
 def test_another_file_of_the_same_size_and_time_is_an_error(tmp_path, volume, io):
     source = write_mrc(tmp_path / "a.mrc", volume)
     other = write_mrc(tmp_path / "b.mrc", volume + 1)

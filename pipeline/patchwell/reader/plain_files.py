@@ -1,7 +1,6 @@
 """Reading an uncompressed source on a disk: through a mapping if there is room, and else in one compiled call."""
 
 import math
-import os
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,6 +11,7 @@ from patchwell.core.lazy import lazy_property
 from patchwell.errors import DatasetError
 from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region, region_shape
+from patchwell.fs import system
 from patchwell.fs.failures import reaching
 from patchwell.fs.mapping import map_file
 from patchwell.fs.open_files import OpenFile
@@ -64,11 +64,13 @@ class PlainFile:
             self._checked_state = state
 
     def _state(self) -> tuple[int, ...] | None:
+        path = self._linked.path
+        assert is_local(path)
         try:
-            status = os.stat(str(self._linked.path))  # noqa: PTH116
+            status = path.stat()
+            return status.st_size, status.st_mtime_ns, system.change_time(path, status), status.st_ino
         except OSError:  # The linked file puts it into words.
             return None
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
     def read(self, region: Region) -> NDArray[Any]:
         """Read a region. If the file is mapped, the result is a view of it."""
