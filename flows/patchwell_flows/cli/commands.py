@@ -222,7 +222,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     LOGGER.addHandler(_StderrHandler())
     try:
-        app(prog_name="patchwell")
+        # On Windows, Typer would expand a glob even in quotes.
+        app(prog_name="patchwell", windows_expand_args=False)
     except (PatchwellError, OSError) as error:
         typer.echo(printable(f"Error: {error}"), err=True)
         sys.exit(2 if isinstance(error, OptionError) else 1)

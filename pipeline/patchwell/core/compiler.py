@@ -18,12 +18,10 @@ class _Library(codegen.JITCodeLibrary):
     """The code of one function."""
 
     def _optimize_functions(self, ll_module: Any) -> None:
-        """This early round matters only for dropping counts of references, which would keep loops from vectorising."""
+        """numba would also set up its passes for each function that is only declared."""
         ll_module.data_layout = self._codegen._data_layout  # noqa: SLF001
-        if any(function.name == "NRT_incref" for function in ll_module.functions):
-            # numba would also set up its passes for each function that is only declared.
-            defined = [function for function in ll_module.functions if not function.is_declaration]
-            super()._optimize_functions(SimpleNamespace(functions=defined))
+        defined = [function for function in ll_module.functions if not function.is_declaration]
+        super()._optimize_functions(SimpleNamespace(functions=defined))
 
 
 class _PartLibrary(_Library):

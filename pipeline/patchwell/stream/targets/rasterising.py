@@ -40,12 +40,13 @@ def paint_spheres(near: Nearby, strides: Integers, out: NDArray[Any]) -> None:
     for patch in range(len(strides)):
         for point in range(near.start[patch], near.start[patch + 1]):
             firsts, stops = _reached(near.coords[point], near.radii[point], 1.0, near.low[patch], near.high[patch])
-            if (firsts >= stops).any():
+            if _is_empty(firsts, stops):
                 continue
             rivals = _rivals(near, patch, point)
             # Each voxel's squared distance along each axis, in radii. A single voxel is all inside.
-            squares = [_squares(near.coords[point], near.radii[point], firsts, stops, axis) for axis in range(3)]
-            planes, rows, columns = squares
+            planes = _squares(near.coords[point], near.radii[point], firsts, stops, 0)
+            rows = _squares(near.coords[point], near.radii[point], firsts, stops, 1)
+            columns = _squares(near.coords[point], near.radii[point], firsts, stops, 2)
             class_id = near.classes[point]
             column_stride = strides[patch, 4]
             for z in range(firsts[0], stops[0]):
@@ -71,27 +72,50 @@ def paint_heatmaps(near: Nearby, strides: Integers, out: NDArray[np.float32]) ->
     for patch in range(len(strides)):
         # It is drawn in the order of the output, and forward, so that the inner loop vectorises.
         axis_strides = strides[patch, 2:]
-        axes = np.argsort(-np.abs(axis_strides))
-        steps = np.abs(axis_strides)[axes]
+        outer_axis, middle_axis, inner_axis = _longest_first(axis_strides)
         for point in range(near.start[patch], near.start[patch + 1]):
             centre = near.coords[point]
             radius = near.radii[point]
             firsts, stops = _reached(centre, radius, HEATMAP_REACH, near.low[patch], near.high[patch])
-            if (firsts >= stops).any():
+            if _is_empty(firsts, stops):
                 continue
-            bells = [np.exp(-2 * _squares(centre, radius, firsts, stops, axis)) for axis in axes]
             corner = strides[patch, 0] + (near.classes[point] - 1) * strides[patch, 1]
-            for number, axis in enumerate(axes):
-                if axis_strides[axis] > 0:
-                    corner += axis_strides[axis] * firsts[axis]
-                else:
-                    corner += axis_strides[axis] * (stops[axis] - 1)
-                    bells[number] = bells[number][::-1].copy()
-            along = bells[2].astype(np.float32)
-            for outer in range(len(bells[0])):
-                for middle in range(len(bells[1])):
-                    height = np.float32(bells[0][outer] * bells[1][middle])
-                    _raise_row(out, corner + outer * steps[0] + middle * steps[1], steps[2], height, along)
+            for axis in range(3):
+                corner += axis_strides[axis] * (firsts[axis] if axis_strides[axis] > 0 else stops[axis] - 1)
+            outer_bell = _bell(_squares(centre, radius, firsts, stops, outer_axis), axis_strides[outer_axis])
+            middle_bell = _bell(_squares(centre, radius, firsts, stops, middle_axis), axis_strides[middle_axis])
+            inner_bell = _bell(_squares(centre, radius, firsts, stops, inner_axis), axis_strides[inner_axis])
+            along = np.empty(len(inner_bell), np.float32)
+            for index in range(len(along)):
+                along[index] = inner_bell[index]
+            for outer in range(len(outer_bell)):
+                plane = corner + outer * abs(axis_strides[outer_axis])
+                for middle in range(len(middle_bell)):
+                    height = np.float32(outer_bell[outer] * middle_bell[middle])
+                    row = plane + middle * abs(axis_strides[middle_axis])
+                    _raise_row(out, row, abs(axis_strides[inner_axis]), height, along)
+
+
+@inner
+def _longest_first(strides: Integers) -> Triple:
+    """The axes by the length of their strides, ties in order. numba's `argsort` takes seconds to compile."""
+    longest = 0
+    shortest = 0
+    for axis in range(1, 3):
+        if abs(strides[axis]) > abs(strides[longest]):
+            longest = axis
+        if abs(strides[axis]) <= abs(strides[shortest]):
+            shortest = axis
+    return longest, 3 - longest - shortest, shortest
+
+
+@kernel
+def _bell(squares: Floats, stride: int) -> Floats:
+    """The Gaussian at some squared distances in radii, in the order of the output."""
+    bell = np.empty(len(squares))
+    for index in range(len(squares)):
+        bell[index if stride > 0 else len(bell) - 1 - index] = math.exp(-2 * squares[index])
+    return bell
 
 
 @inner
@@ -120,10 +144,18 @@ def _reached(centre: Floats, radius: Floats, reach: float, low: Integers, high: 
     return firsts, stops
 
 
+@inner
+def _is_empty(firsts: Integers, stops: Integers) -> bool:
+    return bool(firsts[0] >= stops[0] or firsts[1] >= stops[1] or firsts[2] >= stops[2])
+
+
 @kernel
 def _squares(centre: Floats, radius: Floats, firsts: Integers, stops: Integers, axis: int) -> Floats:
-    distances: Floats = (np.arange(firsts[axis], stops[axis]) - centre[axis]) / (radius[axis] or np.inf)
-    return distances * distances
+    squares = np.empty(stops[axis] - firsts[axis])
+    for index in range(len(squares)):
+        distance = (firsts[axis] + index - centre[axis]) / (radius[axis] or np.inf)
+        squares[index] = distance * distance
+    return squares
 
 
 @kernel

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from patchwell.core.arrays import Floats, Integers
 from patchwell.core.compiled import inner, kernel, short_kernel
+from patchwell.core.space.geometry import Triple
 from patchwell.reader.kernels.slabs import Destination
 from patchwell.reader.kernels.vectors import finish_streaming
 from patchwell.stream.augmentation.kernels.filters import Values, smooth_axis
@@ -42,6 +43,8 @@ BLOCK = np.dtype(
         ("count", "i8", (3,)),
         # The half width of the triangle to smooth with, or 0.
         ("smoothing", "f8", (3,)),
+        # Whether the matrix only scales and shifts. It is this wide to keep the next block aligned.
+        ("is_upright", "i8"),
     ]
 )
 
@@ -54,6 +57,7 @@ def find_boxes(blocks: NDArray[Any], smooths: bool) -> None:
     """Fill in what each block needs along each axis of its item."""
     for number in range(len(blocks)):
         block = blocks[number]
+        block.is_upright = True
         for axis in range(3):
             centre = block.matrix[axis, 3]
             reach = 0.0
@@ -61,6 +65,8 @@ def find_boxes(blocks: NDArray[Any], smooths: bool) -> None:
                 half = (block.size[column] - 1) / 2
                 centre += block.matrix[axis, column] * (block.start[column] + half)
                 reach += abs(block.matrix[axis, column]) * (half + block.reach[column])
+                if column != axis and block.matrix[axis, column]:
+                    block.is_upright = False
 
             length = block.extent[axis]
             smoothing = 1 / block.zoom[axis]
@@ -81,7 +87,6 @@ def find_boxes(blocks: NDArray[Any], smooths: bool) -> None:
             block.smoothing[axis] = smoothing
 
 
-@kernel
 def fill_blocks(
     boxes: NDArray[Any],
     channels: int,
@@ -98,34 +103,74 @@ def fill_blocks(
             class ids are not.
         channels: The number of channels in each.
         blocks: An array of `BLOCK`.
-        knots: As for `warp`, if there is only one block.
+        knots: As for `warp`, if there is only one block. It is empty for none.
         knot_places: As for `warp`.
         spares: Two rows with room for the largest box that is smoothed, and one more value.
         out: The batch.
     """
+    # numba leaves out the code for an argument that is None, so a job compiles only what it uses.
+    used_spares = spares if blocks["smoothing"].any() else None
+    resizes = boxes.dtype == np.float32 and not len(knots)
+    is_upright = blocks["is_upright"]
+    if resizes and is_upright.any():
+        _resize_blocks(boxes, channels, blocks, used_spares, out)
+    if not (resizes and is_upright.all()):
+        _warp_blocks(boxes, channels, blocks, resizes, knots if len(knots) else None, knot_places, used_spares, out)
+
+
+@kernel
+def _resize_blocks(boxes: Values, channels: int, blocks: NDArray[Any], spares: Values | None, out: Destination) -> None:
     to_box = np.empty((3, 4))
     limits = np.empty(6, np.float32)
     strides = np.empty(5, np.int64)
     offset = 0
     for number in range(len(blocks)):
         block = blocks[number]
-        _lead_into_box(block, to_box, limits, strides)
-        values = boxes[offset:]
-        offset += channels * block.box_sides[0] * block.box_sides[1] * block.box_sides[2]
-        sides = (block.count[0], block.count[1], block.count[2])
-        size = (block.size[0], block.size[1], block.size[2])
-        if isinstance(boxes[0], np.float32):
-            values = _smoothed(values, channels, block, spares)
-            if len(knots) == 0 and _is_upright(to_box):
-                resize(values, channels, sides, limits, to_box, size, strides, out)
-                continue
-        warp(values, channels, sides, limits, to_box, knots, knot_places, size, strides, out)
+        if block.is_upright:
+            values = boxes[offset:]
+            if spares is not None:
+                values = _smoothed(values, channels, block, spares)
+            sides, size = _lead_into_box(block, to_box, limits, strides)
+            resize(values, channels, sides, limits, to_box, size, strides, out)
+        offset += channels * _box_voxels(block)
+    finish_streaming()
+
+
+@kernel
+def _warp_blocks(
+    boxes: NDArray[Any],
+    channels: int,
+    blocks: NDArray[Any],
+    skips_upright: bool,
+    knots: NDArray[np.float32] | None,
+    knot_places: Floats,
+    spares: Values | None,
+    out: Destination,
+) -> None:
+    to_box = np.empty((3, 4))
+    limits = np.empty(6, np.float32)
+    strides = np.empty(5, np.int64)
+    offset = 0
+    for number in range(len(blocks)):
+        block = blocks[number]
+        if not (skips_upright and block.is_upright):
+            values = boxes[offset:]
+            if spares is not None:
+                values = _smoothed(values, channels, block, spares)
+            sides, size = _lead_into_box(block, to_box, limits, strides)
+            warp(values, channels, sides, limits, to_box, knots, knot_places, size, strides, out)
+        offset += channels * _box_voxels(block)
     finish_streaming()
 
 
 @inner
-def _lead_into_box(block: Any, to_box: Floats, limits: NDArray[np.float32], strides: Integers) -> None:
-    """Fill in the `matrix`, `limits` and `strides` that `warp` takes."""
+def _box_voxels(block: Any) -> Any:
+    return block.box_sides[0] * block.box_sides[1] * block.box_sides[2]
+
+
+@inner
+def _lead_into_box(block: Any, to_box: Floats, limits: NDArray[np.float32], strides: Integers) -> tuple[Triple, Triple]:
+    """Fill in the `matrix`, `limits` and `strides` that `warp` takes, and return its `sides` and `size`."""
     for axis in range(5):
         strides[axis] = block.strides[axis]
     for axis in range(3):
@@ -138,22 +183,14 @@ def _lead_into_box(block: Any, to_box: Floats, limits: NDArray[np.float32], stri
         limits[axis] = (block.edges[0, axis] - block.first[axis]) / step
         limits[3 + axis] = (block.edges[1, axis] - block.first[axis]) / step
         strides[0] += block.strides[2 + axis] * block.start[axis]
-
-
-@inner
-def _is_upright(matrix: Floats) -> bool:
-    for axis in range(3):
-        for column in range(3):
-            if axis != column and matrix[axis, column] != 0:
-                return False
-    return True
+    return (block.count[0], block.count[1], block.count[2]), (block.size[0], block.size[1], block.size[2])
 
 
 @kernel
 def _smoothed(values: Values, channels: int, block: Any, spares: Values) -> Values:
     """Filter a flat box with the triangle that `resample` uses."""
     outer = channels
-    run = block.box_sides[0] * block.box_sides[1] * block.box_sides[2]
+    run = _box_voxels(block)
     passes = 0
     for axis in range(3):
         run //= block.box_sides[axis]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.core.compiled import inner, kernel, not_literal
+from patchwell.core.compiled import inner, kernel, routine
 from patchwell.core.space.geometry import Triple
 
 Values = NDArray[np.float32]
@@ -14,7 +14,7 @@ Values = NDArray[np.float32]
 _PIECE = 2048
 
 
-@kernel
+@routine
 def smooth_axis(values: Values, shape: Triple, weights: Values, first: int, step: int, count: int, out: Values) -> None:
     """Take weighted means along the middle axis of `shape`, centred on `count` places from `first` on, `step` apart.
 
@@ -91,20 +91,20 @@ def blur(values: Values, size: Triple, sigmas: Values, spare: Values) -> None:
     along_y = _bell(sigmas[1])
     along_x = _bell(sigmas[2])
     between = spare[len(values) :]
-    zero = not_literal(0)
-    one = not_literal(1)
     for z in range(depth):
-        smooth_axis(values[z * plane :], (height, width, one), along_x, zero, one, width, between)
-        smooth_axis(between, (one, height, width), along_y, zero, one, height, spare[z * plane :])
-    smooth_axis(spare, (one, depth, plane), along_z, zero, one, depth, values)
+        smooth_axis(values[z * plane :], (height, width, 1), along_x, 0, 1, width, between)
+        smooth_axis(between, (1, height, width), along_y, 0, 1, height, spare[z * plane :])
+    smooth_axis(spare, (1, depth, plane), along_z, 0, 1, depth, values)
 
 
 @kernel
 def _bell(sigma: np.float32) -> Values:
     radius = int(3 * sigma + 0.5)
-    weights = np.ones(2 * radius + 1, np.float32)
+    weights = np.empty(2 * radius + 1, np.float32)
+    weights[radius] = 1
     for tap in range(1, radius + 1):
-        weights[radius - tap] = weights[radius + tap] = math.exp(-0.5 * (tap / sigma) ** 2)
+        sigmas = tap / sigma
+        weights[radius - tap] = weights[radius + tap] = math.exp(-0.5 * (sigmas * sigmas))
     return weights
 
 

@@ -1,11 +1,11 @@
-"""The intensity steps of a batch, in one compiled call."""
+"""The intensity steps of a batch."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.core.compiled import LANES, inner, kernel
+from patchwell.core.compiled import LANES, inner, kernel, routine
 from patchwell.core.space.geometry import Triple
 from patchwell.stream.augmentation.kernels.filters import Values, blur, lower_resolution
 from patchwell.stream.augmentation.kernels.functions import exp2, gaussian, log2
@@ -40,9 +40,8 @@ def unchanged(samples: int, channels: int) -> NDArray[Any]:
     return changes
 
 
-@kernel
 def change_values(images: Values, size: Triple, changes: NDArray[Any], colours: Values, spare: Values) -> None:
-    """Change images in place, sample by sample so that each stays in the processor's cache.
+    """Change images in place. Each step is a kernel of its own, so only those that are taken get compiled.
 
     Args:
         images: (samples, channels, voxels).
@@ -51,30 +50,82 @@ def change_values(images: Values, size: Triple, changes: NDArray[Any], colours: 
         colours: For each sample, the 3×4 matrix from its (r, g, b, 1) to new colours. It is empty for none.
         spare: Room for one channel and one more plane.
     """
-    for sample in range(len(images)):
-        for channel in range(images.shape[1]):
-            values = images[sample, channel]
-            change = changes[sample, channel]
-            if change.noise:
-                _add_noise(values, change.noise, change.noise_keys[0], change.noise_keys[1])
-            if change.blur[0] or change.blur[1] or change.blur[2]:
-                blur(values, size, change.blur, spare)
-            _stretch(values, np.float64(change.gain), np.float64(change.shift), np.float64(change.contrast))
-        if len(colours):
-            _recolour(images[sample, 0], images[sample, 1], images[sample, 2], colours[sample])
-        for channel in range(images.shape[1]):
-            values = images[sample, channel]
-            change = changes[sample, channel]
-            if min(change.lowres[0], change.lowres[1], change.lowres[2]) < 1:
-                lower_resolution(values, size, change.lowres, spare)
-            for exponent, inverted in ((change.inverted_gamma, True), (change.gamma, False)):
-                if exponent != 1:
-                    _gamma(values, exponent, inverted)
-            _erase(values, size, change.erase)
+    channels = images.reshape(-1, images.shape[2])
+    changes = changes.reshape(-1)
+    if changes["noise"].any():
+        _add_noise(channels, changes)
+    if changes["blur"].any():
+        _blur_channels(channels, size, changes, spare)
+    if len(colours):
+        _stretch_and_recolour(channels, changes, colours)
+    elif changes["shift"].any() or (changes["gain"] != 1).any() or (changes["contrast"] != 1).any():
+        _stretch_and_recolour(channels, changes, None)
+    if (changes["lowres"] < 1).any():
+        _lower_resolutions(channels, size, changes, spare)
+    if (changes["inverted_gamma"] != 1).any() or (changes["gamma"] != 1).any():
+        _apply_gammas(channels, changes)
+    if changes["erase"].any():
+        _erase(channels, size, changes)
 
 
 @kernel
-def _add_noise(values: Values, std: np.float32, first_key: np.uint32, second_key: np.uint32) -> None:
+def _add_noise(channels: Values, changes: NDArray[Any]) -> None:
+    for number in range(len(channels)):
+        change = changes[number]
+        if change.noise:
+            _add_gaussians(channels[number], change.noise, change.noise_keys[0], change.noise_keys[1])
+
+
+@kernel
+def _blur_channels(channels: Values, size: Triple, changes: NDArray[Any], spare: Values) -> None:
+    for number in range(len(channels)):
+        sigmas = changes[number].blur
+        if sigmas[0] or sigmas[1] or sigmas[2]:
+            blur(channels[number], size, sigmas, spare)
+
+
+@kernel
+def _stretch_and_recolour(channels: Values, changes: NDArray[Any], colours: Values | None) -> None:
+    """They go together so that a photo stays in the processor's cache between the two."""
+    for number in range(len(channels)):
+        change = changes[number]
+        _stretch(channels[number], np.float64(change.gain), np.float64(change.shift), np.float64(change.contrast))
+        if colours is None:
+            continue
+        if number % 3 == 2:
+            _recolour(channels[number - 2], channels[number - 1], channels[number], colours[number // 3])
+
+
+@kernel
+def _lower_resolutions(channels: Values, size: Triple, changes: NDArray[Any], spare: Values) -> None:
+    for number in range(len(channels)):
+        fractions = changes[number].lowres
+        if fractions[0] < 1 or fractions[1] < 1 or fractions[2] < 1:
+            lower_resolution(channels[number], size, fractions, spare)
+
+
+@kernel
+def _apply_gammas(channels: Values, changes: NDArray[Any]) -> None:
+    for number in range(len(channels)):
+        change = changes[number]
+        if change.inverted_gamma != 1:
+            _gamma(channels[number], change.inverted_gamma, -1)
+        if change.gamma != 1:
+            _gamma(channels[number], change.gamma, 1)
+
+
+@kernel
+def _erase(channels: Values, size: Triple, changes: NDArray[Any]) -> None:
+    for number in range(len(channels)):
+        box = changes[number].erase
+        for z in range(box[0, 0], box[1, 0]):
+            for y in range(box[0, 1], box[1, 1]):
+                for x in range(box[0, 2], box[1, 2]):
+                    channels[number, np.uint64((z * size[1] + y) * size[2] + x)] = 0
+
+
+@routine
+def _add_gaussians(values: Values, std: np.float32, first_key: np.uint32, second_key: np.uint32) -> None:
     for index in range(len(values)):
         values[index] += std * gaussian(index, first_key, second_key)
 
@@ -92,13 +143,13 @@ def _stretch(values: Values, gain: float, shift: float, contrast: float) -> None
 
 
 @kernel
-def _gamma(values: Values, exponent: np.float32, inverted: bool) -> None:
+def _gamma(values: Values, exponent: np.float32, sign: int) -> None:
+    """With a sign of -1, it is that of the negative image."""
     least, greatest = _ends(values)
     if greatest - least < _TINY:
         return
     mean, std = _mean_and_std(values)
-    zero = np.float32(greatest if inverted else least)
-    sign = -1 if inverted else 1
+    zero = np.float32(greatest if sign < 0 else least)
     factor = np.float32(sign / (greatest - least))
     # The processor can overlap the steps of two short loops, but not those of one long one.
     for start in range(0, len(values), _PIECE):
@@ -113,7 +164,7 @@ def _gamma(values: Values, exponent: np.float32, inverted: bool) -> None:
     _rescale(values, gain, mean - new_mean * gain, -np.inf, np.inf)
 
 
-@kernel
+@routine
 def _rescale(values: Values, gain: float, bias: float, least: float, greatest: float) -> None:
     factor = np.float32(gain)
     term = np.float32(bias)
@@ -125,14 +176,14 @@ def _rescale(values: Values, gain: float, bias: float, least: float, greatest: f
         values[index] = value if value < high else high
 
 
-@kernel
+@routine
 def _ends(values: Values) -> tuple[float, float]:
     """The least and the greatest value. They are compared as integers, since only those reductions vectorise."""
-    bits = values.view(np.int32)
-    least = greatest = _in_order(bits[0])
-    for index in range(len(bits)):
-        least = min(least, _in_order(bits[index]))
-        greatest = max(greatest, _in_order(bits[index]))
+    least = greatest = _in_order(np.float32(values[0]).view(np.int32))
+    for index in range(len(values)):
+        ordered = _in_order(np.float32(values[index]).view(np.int32))
+        least = min(least, ordered)
+        greatest = max(greatest, ordered)
     return _as_float(least), _as_float(greatest)
 
 
@@ -172,13 +223,14 @@ def _mean_and_std(values: Values) -> tuple[float, float]:
         total += sums[lane]
         total_squares += squares[lane]
     for index in range(whole, len(values)):
-        total += values[index] - centre
-        total_squares += (values[index] - centre) ** 2
+        distance = values[index] - centre
+        total += distance
+        total_squares += distance * distance
     offset = total / len(values)
-    return centre + offset, max(total_squares / len(values) - offset**2, 0.0) ** 0.5
+    return centre + offset, max(total_squares / len(values) - offset * offset, 0.0) ** 0.5
 
 
-@kernel
+@routine
 def _recolour(reds: Values, greens: Values, blues: Values, matrix: Values) -> None:
     to_red = (matrix[0, 0], matrix[0, 1], matrix[0, 2], matrix[0, 3])
     to_green = (matrix[1, 0], matrix[1, 1], matrix[1, 2], matrix[1, 3])
@@ -193,11 +245,3 @@ def _recolour(reds: Values, greens: Values, blues: Values, matrix: Values) -> No
 @inner
 def _combine(weights: tuple[Any, ...], colour: tuple[Any, ...]) -> Any:
     return weights[0] * colour[0] + weights[1] * colour[1] + weights[2] * colour[2] + weights[3]
-
-
-@inner
-def _erase(values: Values, size: Triple, box: NDArray[np.int32]) -> None:
-    for z in range(box[0, 0], box[1, 0]):
-        for y in range(box[0, 1], box[1, 1]):
-            for x in range(box[0, 2], box[1, 2]):
-                values[np.uint64((z * size[1] + y) * size[2] + x)] = 0

@@ -36,7 +36,7 @@ def warp(
     sides: Triple,
     limits: NDArray[np.float32],
     matrix: Floats,
-    knots: NDArray[np.float32],
+    knots: NDArray[np.float32] | None,
     knot_places: Floats,
     size: Triple,
     strides: Integers,
@@ -50,7 +50,7 @@ def warp(
         sides: The box's (z, y, x) sides.
         limits: The lowest coordinates in the box that lie in the item, and then the lowest that lie beyond it.
         matrix: From the block's (z, y, x, 1) to the box's.
-        knots: The elastic displacement in the box's voxels, as (z knots, y knots, 3, x), or empty.
+        knots: The elastic displacement in the box's voxels, as (z knots, y knots, 3, x), if any.
         knot_places: For the block's planes and then its rows, the knot before each plus the weight of the next.
         size: The block's (z, y, x) size.
         strides: The place in `out` of the block's first voxel, and its strides along c, z, y and x.
@@ -61,13 +61,13 @@ def warp(
     slabs = np.empty((channels + 1, _BAND_ROWS * width + WIDTH), np.float32)
     cells = np.empty((CELL_ROWS, width + WIDTH), np.int32)
     # The way from a row's first voxel to each of the others, without and with the elastic displacement.
-    ramps = np.zeros((3, width + WIDTH), np.float32)
+    ramps = np.empty((3, width + WIDTH), np.float32)
+    row_ramps = np.empty((3, width + WIDTH), np.float32)
     for axis in range(3):
-        for x in range(width):
-            ramps[axis, x] = matrix[axis, 2] * x
-    row_ramps = ramps.copy()
+        for x in range(width + WIDTH):
+            ramps[axis, x] = row_ramps[axis, x] = matrix[axis, 2] * x if x < width else 0
     bounds = (limits[0], limits[1], limits[2], limits[3], limits[4], limits[5])
-    in_plane = sides[0] == 1 or (len(knots) == 0 and _keeps_planes(matrix))
+    in_plane = sides[0] == 1 or (knots is None and _keeps_planes(matrix))
     ahead = 0
     for axis in range(3):
         ahead = ahead * sides[axis] + round(_PLANES_AHEAD * matrix[axis, 0 if size[0] > 1 else 1])
@@ -76,10 +76,10 @@ def warp(
         rows = min(_BAND_ROWS, size[1] - top)
         for z in range(size[0]):
             for row in range(rows):
-                if len(knots):
+                if knots is not None:
                     _displace_row(ramps, knots, knot_places[z], knot_places[size[0] + top + row], row_ramps)
                 start = _row_start(matrix, z, top + row)
-                if len(knots) == 0 and _lies_in_box(sides, start, ramps, width):
+                if knots is None and _lies_in_box(sides, start, ramps, width):
                     _locate_row(values, sides, (), start, ramps, width, in_plane, cells)
                 else:
                     _locate_row(values, sides, bounds, start, row_ramps, width, in_plane, cells)
