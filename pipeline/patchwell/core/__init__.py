@@ -3,5 +3,5 @@
 - Where things lie: `space` and `units`.
 - Content: `kinds` (what an item can hold), `mask_reading`, `statistics` and `quantiles`.
 - Talking to the user: `arguments`, `limits`, `messages`, `diagnostics` and `progress`.
-- Python's side: `arrays` (type names), `compiled` (numba kernels) and `lazy`.
+- Python's side: `arrays` (type names), `compiled` (numba kernels), its `compiler`, and `lazy`.
 """

@@ -14,6 +14,7 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core import caching, serialize
+from numba.core.compiler import CompileResult
 from numba.extending import is_jitted
 
 from patchwell.core.compiler import Kernel, KernelCompiler, Part
@@ -27,6 +28,8 @@ LANES = 256
 not_literal: Callable[[Any], int] = cast(Any, np.int64)
 
 _OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_cache_files: list[Path | None] = []
 
 
 def kernel(function: Function) -> Function:
@@ -51,9 +54,8 @@ def variant(function: Function) -> Function:
 def _cached(function: Function, **options: Any) -> Function:
     compiled: Any = Kernel(function, targetoptions=_OPTIONS | options, pipeline_class=KernelCompiler)
     compiled.as_part = _part(function, _nrt=options.get("_nrt", True), forceinline=False)
-    with suppress(RuntimeError):  # No folder is writable, so each process compiles for itself.
-        # numba has no public way to choose a cache.
-        compiled._cache = _DiskCache(function, compiled)  # noqa: SLF001
+    # numba has no public way to choose a cache.
+    compiled._cache = _DiskCache(function, compiled)  # noqa: SLF001
     return cast(Function, compiled)
 
 
@@ -90,46 +92,77 @@ def _digest(description: object) -> str:
     return hashlib.sha256(repr(description).encode()).hexdigest()[:16]
 
 
-class _DiskCache(caching.FunctionCache):
-    """One file for each signature of a kernel, named after what it holds, in the folder that numba chooses.
+def cache_files() -> list[Path | None]:
+    """The file of each kernel that this process has loaded or compiled, or None for one that couldn't be saved."""
+    return list(_cache_files)
 
-    numba's own cache notices changes in the kernel's file only. It also numbers its files through an index that has
-    no lock. Two processes that save at once can take the same number, and one signature then gets the machine code
-    of the other, which reads its arguments as the wrong types.
+
+class _DiskCache(caching.NullCache):
+    """One file for each signature of a kernel, named after what it holds.
+
+    numba's own cache notices changes in the kernel's file only, and doesn't read a folder that it can't write, such as
+    that of a container image. It also numbers its files through an index that has no lock. Two processes that save at
+    once can take the same number, and one signature then gets the machine code of the other.
     """
 
     def __init__(self, function: Callable[..., object], compiled: Any) -> None:
-        super().__init__(function)  # type: ignore[no-untyped-call]
         self._compiled = compiled
-        self._prefix = f"{function.__module__}.{function.__name__}.{sys.implementation.cache_tag}"
+        self._source = Path(function.__code__.co_filename).absolute()
+        # It is short, since paths on Windows end at 259 characters.
+        self._prefix = f"{self._source.stem}.{function.__name__}.{sys.implementation.cache_tag}"
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()
-        path = self._path(stamp_of(self._compiled), sig, target_context.codegen())
-        try:
-            content = pickle.loads(path.read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):  # It is missing, or was cut short by a power failure.
-            return None
-        return self._impl.rebuild(target_context, content)
+        name = self._name(stamp_of(self._compiled), sig, target_context.codegen())
+        for folder in self._folders():
+            try:
+                content = pickle.loads((folder / name).read_bytes())
+            except (OSError, EOFError, pickle.UnpicklingError):  # It is missing, or was cut short by a power failure.
+                continue
+            _cache_files.append(folder / name)
+            return CompileResult._rebuild(target_context, *content)  # noqa: SLF001
+        return None
 
-    def save_overload(self, sig: Any, data: Any) -> None:
-        if not self._impl.check_cachable(data):
-            return
+    def save_overload(self, sig: Any, cres: Any) -> None:
+        # Code that holds an address in this process would crash another.
+        _cache_files.append(None if cres.library.has_dynamic_globals else self._save(sig, cres))
+
+    def _save(self, signature: Any, result: Any) -> Path | None:
+        """Failing only means that the next process compiles again."""
         stamp = stamp_of(self._compiled)
-        path = self._path(stamp, sig, data.codegen)
-        with suppress(OSError):  # A full disk only means that the next process compiles again.
-            _write_atomically(path, serialize.dumps(self._impl.reduce(data)))
-            self._remove_outdated(stamp)
+        name = self._name(stamp, signature, result.codegen)
+        content = serialize.dumps(result._reduce())  # noqa: SLF001
+        for folder in self._folders():
+            try:
+                _write_atomically(folder / name, content)
+            except OSError:
+                continue
+            self._remove_outdated(folder, stamp)
+            return folder / name
+        return None
 
-    def _path(self, stamp: str, signature: Any, codegen: Any) -> Path:
+    def _folders(self) -> Iterator[Path]:
+        """Where the code belongs, and then where it goes if that can't be written."""
+        # Installs that share a folder would remove each other's files.
+        own_name = f"patchwell-{_digest(str(self._source.parent))}"
+        chosen = numba.config.CACHE_DIR  # type: ignore[attr-defined]
+        yield Path(chosen, own_name) if chosen else self._source.parent / "__pycache__"
+
+        from platformdirs import user_cache_path  # Most processes never get here.
+
+        with suppress(RuntimeError):  # The user has no home.
+            yield user_cache_path("numba", appauthor=False) / own_name
+
+    def _name(self, stamp: str, signature: Any, codegen: Any) -> str:
         processor = codegen.magic_tuple()
         arguments = [_describe_type(argument) for argument in signature]
-        return Path(self.cache_path) / f"{self._prefix}.{stamp}.{_digest((processor, arguments))}.nbc"
+        return f"{self._prefix}.{stamp}.{_digest((processor, arguments))}.nbc"
 
-    def _remove_outdated(self, stamp: str) -> None:
-        for path in Path(self.cache_path).glob(f"{self._prefix}.*.nbc"):
+    def _remove_outdated(self, folder: Path, stamp: str) -> None:
+        for path in folder.glob(f"{self._prefix}.*.nbc"):
             if stamp not in path.name:
-                path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    path.unlink()
 
 
 def _write_atomically(path: Path, content: bytes) -> None:

@@ -6,12 +6,68 @@ parts stay in LLVM's language until they have been linked into the kernel that P
 """
 
 import gc
+import multiprocessing
+import os
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 from numba.core import codegen, compiler, registry, types
+
+from patchwell.core.messages import warn
+
+# The environment variable that turns the notice off.
+QUIET = "PATCHWELL_QUIET_COMPILE"
+_SECONDS_BEFORE_NOTICE = 2
+
+
+class _Notice:
+    """Says once why a process seems to hang. It needs no timer, since the compiler asks after each function."""
+
+    def __init__(self) -> None:
+        self._earlier_seconds = 0.0
+        self._started: float | None = None
+        self._is_settled = False
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        if self._started is not None:  # One kernel's compiling has set off another's.
+            yield
+            return
+        self._started = started = time.monotonic()
+        try:
+            yield
+            self.give_if_due()
+        finally:
+            self._earlier_seconds += time.monotonic() - started
+            self._started = None
+
+    def give_if_due(self) -> None:
+        if self._is_settled or self._started is None:
+            return
+        if self._earlier_seconds + time.monotonic() - self._started < _SECONDS_BEFORE_NOTICE:
+            return
+        self._is_settled = True
+        if not os.environ.get(QUIET) and _speaks_for_job():
+            warn(
+                "Compiling Patchwell's loops for this processor, which takes some seconds. Later runs load them from "
+                "a cache. To fill that ahead of time, as for a container image, run `patchwell compile`."
+            )
+
+
+_notice = _Notice()
+
+
+def _speaks_for_job() -> bool:
+    """Workers all compile at once, while their parent may compile nothing. So a DataLoader's first one speaks."""
+    loading = sys.modules.get("torch.utils.data")
+    worker = loading.get_worker_info() if loading else None
+    if worker:
+        return bool(worker.id == 0)
+    return multiprocessing.parent_process() is None
 
 
 class _Library(codegen.JITCodeLibrary):
@@ -22,6 +78,7 @@ class _Library(codegen.JITCodeLibrary):
         ll_module.data_layout = self._codegen._data_layout  # noqa: SLF001
         defined = [function for function in ll_module.functions if not function.is_declaration]
         super()._optimize_functions(SimpleNamespace(functions=defined))
+        _notice.give_if_due()
 
 
 class _PartLibrary(_Library):
@@ -59,7 +116,7 @@ class KernelCompiler(compiler.Compiler):
         generator = self.state.targetctx.codegen()
         self.state.library = _Library(generator, func.__qualname__)
         self.state.library.enable_object_caching()
-        with _making_parts(generator), _collector_paused():
+        with _notice.compiling(), _making_parts(generator), _collector_paused():
             return super().compile_extra(func)
 
 
