@@ -112,11 +112,13 @@ def test_bfloat16_patches_can_be_pickled_and_drawn(dataset):
     assert patches.show(1)._repr_html_() == dataset.patches(16).show(1)._repr_html_()
 
 
-def test_raw_values_beyond_float16_are_warned_of(tmp_path):
+def test_raw_values_beyond_float16_are_warned_of(tmp_path, caplog):
     source = write_npy(tmp_path / "bright.npy", np.arange(2**16, dtype=np.uint16).reshape(256, 256))
     dataset = pw.prepare(source, tmp_path / "out")
-    with pytest.warns(UserWarning, match="reach 65,535, and float16"):
-        dataset.images(normalize=None, image_dtype="float16")
+    dataset.images(image_dtype="float16")
+    assert "float16 makes" not in caplog.text
+    dataset.images(normalize=None, image_dtype="float16")
+    assert "reach 65,535, and float16 makes infinity" in caplog.text
 
 
 @pytest.mark.parametrize("given", ["float64", "uint8", "half precision", None, 16, ["float16"]])
