@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import s3fs
 import zarr
+from botocore.httpsession import URLLib3Session
 
 import patchwell as pw
 from patchwell.api import prune
 from patchwell.errors import BusyError
+from patchwell.fs import s3_ranges
 from patchwell.fs.remote import REMOTE
 from patchwell.fs.url import Url
 from patchwell.reader.verification import verify
@@ -123,9 +125,58 @@ def test_ranges_are_joined_fetched_together_and_kept(volume, requests, tmp_path)
         assert len(requests) == 2
 
 
+@pytest.fixture
+def through_s3fs(monkeypatch):
+    """The first byte of each range that s3fs itself was asked for."""
+    starts = []
+    cat_file = s3fs.S3FileSystem._cat_file
+
+    async def recording(self, path, start, end, **options):
+        starts.append(start)
+        return await cat_file(self, path, start=start, end=end, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_cat_file", recording)
+    s3_ranges._sender_for.cache_clear()
+    yield starts
+    s3_ranges._sender_for.cache_clear()
+
+
+def test_many_ranges_take_one_signature_and_failures_are_left_to_s3fs(bucket, s3, rng, through_s3fs, monkeypatch):
+    data, url = rng.bytes(1000), Url.parse(f"{bucket}/a b+é")
+    REMOTE.write(url, data)
+    sent = []
+    send = URLLib3Session.send
+    monkeypatch.setattr(URLLib3Session, "send", lambda self, request: sent.append(request) or send(self, request))
+    spans = [(0, 10), (5, 700), (990, 2000)]
+    assert REMOTE.read_spans(url, spans) == [data[start:stop] for start, stop in spans]
+    assert (len(sent), through_s3fs) == (3, [])
+    (authorization,) = {request.headers["Authorization"] for request in sent}
+    assert "Credential=dummy/" in authorization
+    assert "range" not in authorization
+
+    found, lost = REMOTE.read_ranges([(url, 1, 4), (url.parent / "absent", 7, 9)])
+    assert (found, type(lost), 7 in through_s3fs) == (data[1:4], FileNotFoundError, True)
+
+
+@pytest.mark.parametrize("served", [None, "bytes=1-10", "bytes=0-4", "bytes=0-20"])
+def test_an_answer_that_is_not_the_range_is_not_taken(bucket, rng, through_s3fs, monkeypatch, served):
+    data, url = rng.bytes(1000), Url.parse(f"{bucket}/a")
+    REMOTE.write(url, data)
+    send = URLLib3Session.send
+
+    def misunderstood(self, request):
+        del request.headers["Range"]
+        request.headers |= {"Range": served} if served else {}
+        return send(self, request)
+
+    monkeypatch.setattr(URLLib3Session, "send", misunderstood)
+    assert REMOTE.read_spans(url, [(0, 10), (50, 60)]) == [data[:10], data[50:60]]
+    assert sorted(through_s3fs) == [0, 50]
+
+
 def test_forked_workers_stream_after_the_parent_has(volume):
     expected, dataset = epoch_of(volume[0]), pw.open(volume[1], cache_size=0)
-    dataset[0].read(0, 1)
+    epoch_of(dataset)
 
     def child():
         assert_same(epoch_of(dataset), expected)

@@ -1,4 +1,4 @@
-"""The backend for URLs. Every request to an fsspec file system is made here.
+"""The backend for URLs. Every request to an fsspec file system is made here, or by `s3_ranges` on its behalf.
 
 None is answered from fsspec's cache of listings, since other machines write too.
 """
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from patchwell.fs.backend import Backend, NewFile, Status
 from patchwell.fs.failures import UnsupportedError, as_os_error, requesting
 from patchwell.fs.ranges import Span
+from patchwell.fs.s3_ranges import RANGES_AT_ONCE, try_ranges
 
 if TYPE_CHECKING:
     from patchwell.fs.url import Url
@@ -26,7 +27,6 @@ _OBJECT_STORES = ("s3", "gcs", "abfs")
 
 _FOLDER = Status(is_folder=True)
 _NO_LISTINGS = "HTTP has no listings, so only single files are read"
-_RANGES_AT_ONCE = 32
 # An upload buffers one block. S3 takes no smaller parts than 5 MiB.
 _UPLOAD_BLOCK_BYTES = 2**23
 
@@ -117,13 +117,15 @@ class RemoteBackend(Backend["Url"]):
         """
         if not ranges:
             return []
-        urls, starts, stops = zip(*ranges, strict=True)
-        fs = urls[0].fs
-        keys = {url: url.key for url in set(urls)}
-        limit = {"batch_size": _RANGES_AT_ONCE} if fs.async_impl else {}
-        with requesting():
-            answers = fs.cat_ranges([keys[url] for url in urls], list(starts), list(stops), on_error="return", **limit)
-        return [_translated(answer) for answer in answers]
+        fs = ranges[0][0].fs
+        keys = {url: url.key for url in {url for url, _, _ in ranges}}
+        keyed = [(keys[url], start, stop) for url, start, stop in ranges]
+        if not _is_s3(fs) or len(ranges) == 1:
+            return _cat_ranges(fs, keyed)
+        answers = try_ranges(fs, keyed)
+        failed = [wanted for wanted, answer in zip(keyed, answers, strict=True) if answer is None]
+        second_answers = iter(_cat_ranges(fs, failed))
+        return [next(second_answers) if answer is None else answer for answer in answers]
 
     def read_spans(self, url: "Url", spans: Sequence[Span]) -> list[bytes]:
         """Read ranges of one source file, which may be of any size and on any server. The first failure is raised."""
@@ -254,6 +256,16 @@ def _make_folders(url: "Url") -> None:
     fs = url.fs
     if not fs.async_impl:  # Object stores have none, and would try to make the bucket.
         fs.makedirs(url.parent.key, exist_ok=True)
+
+
+def _cat_ranges(fs: Any, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | OSError]:
+    if not ranges:
+        return []
+    keys, starts, stops = map(list, zip(*ranges, strict=True))
+    limit = {"batch_size": RANGES_AT_ONCE} if fs.async_impl else {}
+    with requesting():
+        answers = fs.cat_ranges(keys, starts, stops, on_error="return", **limit)
+    return [_translated(answer) for answer in answers]
 
 
 def _translated(answer: bytes | Exception) -> bytes | OSError:
