@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import patchwell as pw
-from patchwell.reader.cache import BlockCache
+from patchwell.reader.cache import ShardCache
 from patchwell.reader.kernels.filling import filler_for
 from patchwell.reader.kernels.gather import READ_REQUEST, gather
 from patchwell.reader.kernels.slabs import STREAMED_BYTES, destination_of
@@ -209,7 +209,7 @@ def test_hundreds_of_datasets_and_patches_stay_within_the_bound_on_open_files(tm
     before = psutil.Process().num_fds()
     datasets = [pw.open(tmp_path / "out.zarr") for _ in range(200)]
     held = [dataset.patches(4) for dataset in datasets]
-    held += [BlockCache(tmp_path / "cache", 10**6) for _ in datasets]
+    held += [ShardCache(tmp_path / "cache", 10**6) for _ in datasets]
     for dataset in datasets * 2:
         np.testing.assert_array_equal(dataset[0].read(), expected)
     assert psutil.Process().num_fds() - before <= 32

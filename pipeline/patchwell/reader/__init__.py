@@ -2,11 +2,11 @@
 
 In reading order:
 
-- `voxel_reader`: the way in. It keeps shards open, and sends each box down one of three paths.
+- `voxel_reader`: the way in. It keeps shards open, and sends each box down one of its paths.
 - `output_buffer`: where the voxels of a batch are written, flipped and turned.
 - `read_requests`: the fast path, which reads uncompressed local shards in one compiled call.
-- `decoding`: the path, for compressed chunks, picture files and remote shards.
-- `fetching` and `cache`: ranges of remote shards, and the local file that keeps them.
+- `decoding`: the path for compressed chunks and remote shards. `pictures` is that for picture files.
+- `fetching`, `cache` and `shard_copy`: ranges of remote shards, and the local files that keep them.
 - `linked_reading`: the path for voxels that were left in their sources. `plain_files` reads the uncompressed ones.
 - `kernels`: the compiled loops.
 - `indexing`: counting foreground and classes in each patch of a grid.

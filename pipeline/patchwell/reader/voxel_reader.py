@@ -2,31 +2,32 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.arrays import Integers
-from patchwell.core.space.geometry import Box, triple
+from patchwell.core.space.geometry import Box, Triple, triple
 from patchwell.errors import DatasetError
 from patchwell.fs.open_files import ReadAhead, is_near_bound, is_short_of_files
 from patchwell.fs.paths import is_local
-from patchwell.fs.ranges import Span
-from patchwell.reader.cache import BlockCache
-from patchwell.reader.decoding import DecodeRequest, overlap_of
-from patchwell.reader.fetching import fetch
+from patchwell.reader.cache import ShardCache
+from patchwell.reader.decoding import ChunkReader, chunk_requests
+from patchwell.reader.fetching import FetchQueue, Holder
 from patchwell.reader.linked_reading import LinkedReader, UsedFiles
 from patchwell.reader.output_buffer import OutputBuffer
+from patchwell.reader.pictures import PictureRequest, overlap_of
 from patchwell.reader.read_requests import UNBOUNDED, Bounds, Coefficients, ReadRequests
+from patchwell.reader.shard_copy import ShardCopy
 from patchwell.store.parts.pack import Pack
-from patchwell.store.parts.part import Part
-from patchwell.store.parts.shard_files import LocalShard, RemoteShard, Shard
+from patchwell.store.parts.part import Part, ShardRegion
+from patchwell.store.parts.shard_files import FileShard, RemoteShard
 
 # The coefficients that leave one channel's values as they are.
 AS_STORED: Coefficients = np.array([[[0, 1, 0]]], np.float32)
@@ -35,13 +36,9 @@ AS_STORED: Coefficients = np.array([[[0, 1, 0]]], np.float32)
 # There is one for each item of a batch, and a plain tuple is the quickest to make.
 ItemBoxes = tuple[Part, int, int, Coefficients]
 
-# What to do with the bytes of some ranges, once they have been read.
-_Consumer = Callable[[Iterable[bytes]], None]
-
 # Enough for a pass over an item, which reads a chunk's boxes one after another.
 _BRIEF_DECODED_BYTES = 2**26
 _MOST_SHARDS = 4096
-_FETCHED_BYTES_AT_ONCE = 2**25
 
 # The readers that hold open files, by `id`, in the order in which they last opened one.
 _holders: "weakref.WeakValueDictionary[int, VoxelReader]" = weakref.WeakValueDictionary()
@@ -64,29 +61,32 @@ class VoxelReader:
 
     Args:
         max_mapped: A shard is mapped only if the process then maps no more bytes than this. Others are read.
-        cache: Where blocks of remote shards are kept.
+        cache: Where copies of remote shards are kept.
         max_decoded: The most bytes to keep of the decoded chunks of sources.
     """
 
     def __init__(
-        self, max_mapped: int = 0, cache: BlockCache | None = None, max_decoded: int = _BRIEF_DECODED_BYTES
+        self, max_mapped: int = 0, cache: ShardCache | None = None, max_decoded: int = _BRIEF_DECODED_BYTES
     ) -> None:
         self._max_mapped = max_mapped
         self._cache = cache
         self._max_decoded = max_decoded
         self._sources = LinkedReader(max_mapped, max_decoded)
         # The least recently used comes first. cachetools' LRU would need a lock, which a fork could inherit while held.
-        self._shards = OrderedDict[tuple[Part, int], Shard]()
+        # The first holds the shards that take a file: local ones, and the cache's copies of remote ones.
+        self._shards = OrderedDict[tuple[Part, int], FileShard]()
+        self._remote_shards = OrderedDict[tuple[Part, int], RemoteShard]()
         self._read_ahead = ReadAhead()
         # The tiles of one picture are often read in a row.
         self._last_picture: _Picture | None = None
 
-    def __reduce__(self) -> tuple[type["VoxelReader"], tuple[int, BlockCache | None, int]]:
+    def __reduce__(self) -> tuple[type["VoxelReader"], tuple[int, ShardCache | None, int]]:
         return VoxelReader, (self._max_mapped, self._cache, self._max_decoded)
 
     def release(self) -> None:
         """Close and unmap the shards, each as soon as no read uses it."""
         self._shards.clear()
+        self._remote_shards.clear()
         self._sources = LinkedReader(self._max_mapped, self._max_decoded)
         self._last_picture = None
 
@@ -136,8 +136,11 @@ class VoxelReader:
         origins = np.ascontiguousarray(origins, np.int64)
         assert origins.shape == (len(output.strides), 3)
         assert sum(count for _, _, count, _ in runs) == len(origins)
+        if self._cache is not None:
+            self._close_idle_copies()
         in_place = ReadRequests(output, origins, bounds, self._read_ahead)
-        to_decode = _RangeQueue(self._cache)
+        chunks = ChunkReader(in_place, ReadRequests(output, origins, bounds))
+        to_fetch = FetchQueue()
         from_sources = ReadRequests(output, origins, bounds)
         used_files = UsedFiles()
         stop = 0
@@ -151,50 +154,101 @@ class VoxelReader:
             if part.links:
                 self._sources.enqueue(from_sources, part, row, boxes, coefficients, used_files)
                 continue
+            regions = part.regions(row, origins[boxes.start : stop], size)
             if storage.compression == "none" and is_local(part.folder):
-                for region in part.regions(row, origins[boxes.start : stop], size):
-                    shard = self._shard(part, region.shard)
-                    assert isinstance(shard, LocalShard)
+                for region in regions:
+                    shard = self._local_shard(part, region.shard)
                     in_place.add(shard, shard.access, boxes, region, coefficients)
-                continue
-            for box in boxes:
-                for region in part.regions(row, origins[box : box + 1], size):
-                    overlap = overlap_of(region, triple(origins[box]), size)
-                    if overlap is not None:
-                        request = DecodeRequest(output, origins, box, region, overlap, coefficients, bounds)
-                        self._enqueue(to_decode, part, row, request)
-        to_decode.flush()
+            elif isinstance(part, Pack) and storage.holds_files:
+                (region,) = regions
+                for box in boxes:
+                    if overlap := overlap_of(region, triple(origins[box]), size):
+                        picture = PictureRequest(output, origins, box, overlap, coefficients, bounds)
+                        fill = partial(self._fill_from_picture, part, row, picture)
+                        self._provide(to_fetch, part, region.shard, self._picture_span(part, row), fill)
+            else:
+                for region in _touched(regions, origins[boxes.start : stop], size):
+                    stored = self._shard(part, region.shard)
+                    for request in chunk_requests(stored, region, boxes, origins, size, coefficients):
+                        self._provide(to_fetch, part, region.shard, request.spans, partial(chunks.add, request))
+        to_fetch.flush()
+        chunks.flush()
         in_place.gather()
         from_sources.gather()
         for file in used_files:  # One may have been written to while it was read.
             file.check_stamp()
 
-    def _enqueue(self, queue: "_RangeQueue", part: Part, row: int, request: DecodeRequest) -> None:
-        shard = self._shard(part, request.region.shard)
-        if isinstance(part, Pack) and part.storage.compression == "source":
-            queue.add(shard, [part.span(row)], partial(self._fill_from_picture, part, row, shard, request))
+    def _provide(
+        self, queue: FetchQueue, part: Part, number: int, spans: Integers, consume: Callable[[Holder], None]
+    ) -> None:
+        """Call `consume` with what holds some spans of a shard: at once, or when they have been fetched."""
+        shard = self._shard(part, number)
+        if isinstance(shard, RemoteShard):
+            queue.add(shard, self._copy(part, number, shard), spans, consume)
         else:
-            entries = request.entries(shard)
-            queue.add(shard, shard.ranges(entries), partial(request.fill_from_chunks, shard, entries))
+            consume(shard)
 
-    def _shard(self, part: Part, number: int) -> Shard:
-        shards = self._shards
+    def _shard(self, part: Part, number: int) -> FileShard | RemoteShard:
+        if is_local(part.folder):
+            return self._local_shard(part, number)
+        shards = self._remote_shards
         key = (part, number)
-        try:
+        with suppress(KeyError):
             shards.move_to_end(key)
             return shards[key]
+        with suppress(KeyError):  # Another thread may empty it meanwhile.
+            while len(shards) >= _MOST_SHARDS:
+                shards.popitem(last=False)
+        shard = part.open_shard(number)
+        assert isinstance(shard, RemoteShard)
+        return shards.setdefault(key, shard)
+
+    def _local_shard(self, part: Part, number: int) -> FileShard:
+        key = (part, number)
+        try:
+            self._shards.move_to_end(key)
+            return self._shards[key]
         except KeyError:
-            takes_file = is_local(part.folder)
-            if takes_file:
-                self._close_files_of_others()
-            with suppress(KeyError):  # Another thread may empty it meanwhile.
-                while len(shards) >= _MOST_SHARDS or (takes_file and is_short_of_files(len(shards))):
-                    shards.popitem(last=False)
-            shard = shards.setdefault(key, part.open_shard(number, self._max_mapped))
-            if takes_file:
-                _holders.pop(id(self), None)
-                _holders[id(self)] = self
-            return shard
+            self._make_room_for_file()
+            shard = part.open_shard(number, self._max_mapped)
+            assert isinstance(shard, FileShard)
+            return self._hold(key, shard)
+
+    def _copy(self, part: Part, number: int, shard: RemoteShard) -> ShardCopy | None:
+        """Return the cache's copy of a remote shard, or None if it can have none."""
+        if self._cache is None:
+            return None
+        key = (part, number)
+        with suppress(KeyError):
+            self._shards.move_to_end(key)
+            held = self._shards[key]
+            if isinstance(held, ShardCopy) and held.origin is shard and held.renew():
+                return held
+            del self._shards[key]
+        self._make_room_for_file()
+        copy = self._cache.copy_of(shard, self._max_mapped)
+        if copy is not None:
+            self._hold(key, copy)
+        return copy
+
+    def _close_idle_copies(self) -> None:
+        with suppress(KeyError, RuntimeError, StopIteration):  # It is empty, or another thread is changing it.
+            while True:
+                key, oldest = next(iter(self._shards.items()))
+                if not (isinstance(oldest, ShardCopy) and oldest.is_idle()):
+                    return
+                del self._shards[key]
+
+    def _hold(self, key: tuple[Part, int], shard: FileShard) -> FileShard:
+        _holders.pop(id(self), None)
+        _holders[id(self)] = self
+        return self._shards.setdefault(key, shard)
+
+    def _make_room_for_file(self) -> None:
+        self._close_files_of_others()
+        with suppress(KeyError):  # Another thread may empty it meanwhile.
+            while len(self._shards) >= _MOST_SHARDS or is_short_of_files(len(self._shards)):
+                self._shards.popitem(last=False)
 
     def _close_files_of_others(self) -> None:
         """Make room for a file, at the cost of the readers that have opened none for longest."""
@@ -215,45 +269,32 @@ class VoxelReader:
             return False
         return True
 
-    def _fill_from_picture(
-        self, pack: Pack, row: int, shard: Shard, request: DecodeRequest, data: Iterable[bytes]
-    ) -> None:
+    def _picture_span(self, pack: Pack, row: int) -> Integers:
+        start, stop = pack.span(row)
+        shard = self._shard(pack, 0)
+        if not 0 <= start < stop <= shard.length:
+            raise DatasetError(f"{shard.path}: it is damaged (picture {row} doesn't lie within it)")
+        return np.array([[start, stop]], np.int64)
+
+    def _fill_from_picture(self, pack: Pack, row: int, request: PictureRequest, holder: Holder) -> None:
+        if isinstance(holder, FileShard):
+            holder.check_length()
         picture = self._last_picture
         if picture is None or picture.pack is not pack or picture.row != row:
             # Let go of the last one first, so that two large pictures aren't in memory together.
             picture = None
             self._last_picture = None
-            (content,) = data
-            picture = _Picture(pack, row, shard.picture(content, row, pack.extent(row)))
+            content = holder.bytes_at(*pack.span(row))
+            picture = _Picture(pack, row, self._shard(pack, 0).picture(content, row, pack.extent(row)))
             self._last_picture = picture
-        request.fill_from_picture(picture.pixels)
+        request.fill(picture.pixels)
 
 
-class _RangeQueue:
-    """Hands ranges of shards to their consumers: local ones at once, and remote ones after fetching many together."""
-
-    def __init__(self, cache: BlockCache | None) -> None:
-        self._cache = cache
-        self._wanted: list[tuple[RemoteShard, list[Span]]] = []
-        self._consumers: list[_Consumer] = []
-        self._wanted_bytes = 0
-
-    def add(self, shard: Shard, ranges: list[Span], consume: _Consumer) -> None:
-        if not isinstance(shard, RemoteShard):
-            shard.check_length()
-            consume(starmap(shard.bytes_at, ranges))
-            return
-        self._wanted.append((shard, ranges))
-        self._consumers.append(consume)
-        self._wanted_bytes += sum(stop - start for start, stop in ranges)
-        if self._wanted_bytes >= _FETCHED_BYTES_AT_ONCE:
-            self.flush()
-
-    def flush(self) -> None:
-        if not self._wanted:
-            return
-        for consume, data in zip(self._consumers, fetch(self._wanted, self._cache), strict=True):
-            consume(data)
-        self._wanted.clear()
-        self._consumers.clear()
-        self._wanted_bytes = 0
+def _touched(regions: list[ShardRegion], origins: Integers, size: Triple) -> list[ShardRegion]:
+    """Leave out the regions that no box touches, since opening a remote shard takes two round trips."""
+    if len(regions) == 1 or len(origins) == 1:
+        return regions
+    starts = np.array([region.start for region in regions])[:, None]
+    stops = starts + np.array([region.shape for region in regions])[:, None]
+    is_touched = ((origins < stops) & (origins + size > starts)).all(axis=2).any(axis=1)
+    return list(compress(regions, is_touched))

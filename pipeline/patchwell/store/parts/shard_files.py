@@ -8,7 +8,7 @@ then takes a whole batch straight from the mapped file. The files are ordinary z
 import errno
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -80,10 +80,10 @@ class Shard(ABC):
         self.storage = storage
         self.check_length()
         if chunks:
-            self._data_bytes = length - CRC_BYTES - _ENTRY_BYTES * chunks
+            self.data_bytes = length - CRC_BYTES - _ENTRY_BYTES * chunks
             self.index = self._read_index()
         else:
-            self._data_bytes = length
+            self.data_bytes = length
             self.index = np.empty((0, 2), np.uint64)
 
     @abstractmethod
@@ -113,12 +113,12 @@ class Shard(ABC):
             report_progress(len(piece))
         return digest.hexdigest()
 
-    def ranges(self, entries: Entries) -> list[Span]:
+    def _ranges(self, entries: Entries) -> list[Span]:
         """Return where some entries' chunks lie in the file, with neighbours joined."""
         ranges: list[Span] = []
         for _, offset, length in self._stored_chunks(entries):
             stop = offset + length
-            if stop > self._data_bytes:
+            if stop > self.data_bytes:
                 raise DatasetError(f"{self.path}: it is damaged (its index doesn't lead to a whole chunk)")
             if ranges and ranges[-1][1] == offset:
                 ranges[-1] = (ranges[-1][0], stop)
@@ -126,14 +126,9 @@ class Shard(ABC):
                 ranges.append((offset, stop))
         return ranges
 
-    def chunks(self, entries: Entries, data: Iterable[bytes] | None = None) -> NDArray[Any]:
-        """Return a decompressed copy of some entries' chunks, one in each row.
-
-        `data` is the bytes of the entries' `ranges`, if those have been fetched already.
-        """
-        if data is None:
-            data = starmap(self.bytes_at, self.ranges(entries))
-        pieces = iter(data)
+    def chunks(self, entries: Entries) -> NDArray[Any]:
+        """Return a decompressed copy of some entries' chunks, one in each row."""
+        pieces = starmap(self.bytes_at, self._ranges(entries))
         chunks = np.zeros((entries.size // 2, self.storage.chunk_bytes), np.uint8)
         unread = memoryview(b"")
         with reading(self.path):
@@ -156,9 +151,9 @@ class Shard(ABC):
 
     def _read_index(self) -> Entries:
         with reading(self.path):
-            if self._data_bytes < 0:
+            if self.data_bytes < 0:
                 raise ValueError("it is shorter than its index")
-            tail = self.bytes_at(self._data_bytes, self.length)
+            tail = self.bytes_at(self.data_bytes, self.length)
             index = tail[:-CRC_BYTES]
             if index_crc(index) != tail[-CRC_BYTES:]:
                 raise ValueError("the checksum of its index doesn't match")
@@ -171,27 +166,35 @@ class Shard(ABC):
                 yield row, offset, length
 
 
-class LocalShard(Shard):
-    """A shard on a disk. It stays open, and mapped if there is room, until the last reference to it goes."""
+class FileShard(Shard):
+    """A shard whose bytes lie at the start of an open file, which is `file_length` bytes long.
 
-    def __init__(self, path: Path, length: int, storage: Storage, chunks: int, max_mapped: int) -> None:
-        with reading(path):
-            self._file = OpenFile(path)
+    The file stays open, and mapped if there is room, until the last reference to the shard goes.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        length: int,
+        storage: Storage,
+        chunks: int,
+        file: OpenFile,
+        file_length: int,
+        max_mapped: int,
+    ) -> None:
+        self._file = file
         super().__init__(path, length, storage, chunks)
         address = 0
         if max_mapped and storage.compression == "none":
-            address = map_file(self, self._file.descriptor, length, max_mapped)
+            address = map_file(self, file.descriptor, length, max_mapped)
         self.access = ShardAccess(
             address=address,
-            file=self._file.descriptor,
-            length=length,
-            data_bytes=self._data_bytes,
+            file=file.descriptor,
+            length=file_length,
+            data_bytes=self.data_bytes,
             index_address=self.index.ctypes.data,
             entries=chunks,
         )
-
-    def _present_length(self) -> int:
-        return self._file.length()
 
     def bytes_at(self, start: int, stop: int) -> bytes:
         data = b""
@@ -203,6 +206,18 @@ class LocalShard(Shard):
                     raise ValueError("it ends before the data does")
                 data += piece
         return data
+
+
+class LocalShard(FileShard):
+    """A shard on a disk."""
+
+    def __init__(self, path: Path, length: int, storage: Storage, chunks: int, max_mapped: int) -> None:
+        with reading(path):
+            file = OpenFile(path)
+        super().__init__(path, length, storage, chunks, file, length, max_mapped)
+
+    def _present_length(self) -> int:
+        return self._file.length()
 
 
 class RemoteShard(Shard):
