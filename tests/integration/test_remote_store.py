@@ -23,6 +23,7 @@ from patchwell.store import locks
 from patchwell.store.root import set_current_version, sole_writer
 from support.inputs import noise, write_mrc, write_npy, write_picture
 from support.servers import SECRET_KEY
+from support.systems import needs_fork
 
 
 @pytest.fixture
@@ -174,6 +175,7 @@ def test_an_answer_that_is_not_the_range_is_not_taken(bucket, rng, through_s3fs,
     assert sorted(through_s3fs) == [0, 50]
 
 
+@needs_fork
 def test_forked_workers_stream_after_the_parent_has(volume):
     expected, dataset = epoch_of(volume[0]), pw.open(volume[1], cache_size=0)
     epoch_of(dataset)
@@ -231,6 +233,7 @@ def test_a_live_lease_keeps_a_second_writer_out_and_is_then_free(root):
     assert b"lease" not in REMOTE.read(root / "lock/zarr.json")
 
 
+@needs_fork
 def test_the_lease_of_a_killed_writer_expires(root, tmp_path, rng, monkeypatch):
     def killed():
         with sole_writer(root, None):

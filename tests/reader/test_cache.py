@@ -18,6 +18,7 @@ from patchwell.reader import shard_copy
 from patchwell.reader.cache import ShardCache, cache_for, usual_folder
 from patchwell.reader.shard_copy import BLOCK_BYTES
 from support.inputs import write_npy
+from support.systems import changes_open_files, not_on_windows
 
 # Each item is one shard of eight chunks, and its copy takes a little under this.
 COPY_BYTES = 300_000
@@ -126,7 +127,7 @@ def test_a_damaged_copy_is_fetched_again(remote, tmp_path, fetched, damage):
     assert fetched
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows neither deletes nor cuts a mapped file")
+@changes_open_files
 def test_the_cache_may_be_deleted_under_a_reader_but_not_cut(remote, tmp_path, monkeypatch):
     url, values = remote
     dataset = pw.open(url, cache=tmp_path / "cache")
@@ -171,6 +172,7 @@ def test_the_default_folder_follows_xdg_and_else_the_home(tmp_path, monkeypatch)
     assert usual_folder() == tmp_path / ".cache/patchwell"
 
 
+@not_on_windows("has no pwd module")
 def test_a_user_without_a_home_keeps_nothing(remote, tmp_path, monkeypatch):
     def unknown_user(uid):
         raise KeyError(uid)

@@ -22,6 +22,7 @@ from patchwell.store.records import read_record, write_record
 from support.datasets import crop, shard_files, through_zarr
 from support.inputs import noise, prepare_array
 from support.processes import run_python
+from support.systems import changes_open_files, not_on_windows
 
 
 # Each type compiles the kernels again, so the wide integers, which other tests don't need, are in the integration tier.
@@ -170,6 +171,7 @@ def test_a_damaged_shard_is_an_error_never_zeros(item, damage, cause):
         item.read()
 
 
+@changes_open_files
 def test_a_shard_cut_while_it_is_mapped_is_an_error(item):
     item.read()
     os.truncate(shard_files(item)[0], mmap.PAGESIZE)
@@ -193,6 +195,7 @@ def test_a_record_with_impossible_shapes_is_an_error(item, tmp_path):
             pw.open(tmp_path / "out.zarr")[0].read()
 
 
+@not_on_windows("has no limit on descriptors to set or count")
 def test_open_files_stay_bounded_on_many_shards(tmp_path, rng, small_shards):
     item = prepare_array(tmp_path, noise(rng, (160, 160, 130)))[0]
     assert len(shard_files(item)) > 64
@@ -203,6 +206,7 @@ def test_open_files_stay_bounded_on_many_shards(tmp_path, rng, small_shards):
     assert float(run_python("-c", script, tmp_path / "out.zarr").stdout) == item.read().sum(dtype=float)
 
 
+@not_on_windows("has no limit on descriptors to set or count")
 def test_hundreds_of_datasets_and_patches_stay_within_the_bound_on_open_files(tmp_path, rng, monkeypatch):
     expected = prepare_array(tmp_path, noise(rng, (8, 16, 16)))[0].read()
     monkeypatch.setattr("patchwell.fs.open_files._MOST_OPEN_FILES", 32)

@@ -9,6 +9,7 @@ In reading order:
 - `fetching`, `cache` and `shard_copy`: ranges of remote shards, and the local files that keep them.
 - `linked_reading`: the path for voxels that were left in their sources. `plain_files` reads the uncompressed ones.
 - `kernels`: the compiled loops.
-- `indexing`: counting foreground and classes in each patch of a grid.
+- `indexing`: counting foreground and classes in each patch of a grid. It reads through `index_readers`.
+- `stored_boxes`: whole chunks as they are stored, for a pass that needs no kernel.
 - `verification`: checking every stored byte against its checksum.
 """

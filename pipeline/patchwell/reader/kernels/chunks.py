@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from patchwell.core.arrays import Integers
-from patchwell.core.compiled import kernel, short_kernel
+from patchwell.core.compiled import inner, kernel, short_kernel
 from patchwell.core.space.geometry import Triple
 from patchwell.fs.system.kernel_calls import pread
 from patchwell.reader.kernels.filling import ABSENT
@@ -84,7 +84,7 @@ def find_touched(
     return count
 
 
-@short_kernel
+@inner
 def _cells_along(origin: int, size: int, extent: int, side: int, cells: int) -> tuple[int, int]:
     """Return the first chunk that a box touches along one axis, and the one after the last."""
     first = max(origin, 0)
