@@ -26,7 +26,7 @@ from patchwell.stream.report_pictures import write_report
 from support.datasets import assert_same_dataset, snapshot
 from support.inputs import upload, write_gzipped, write_mrc, write_npy, write_ome_zarr, write_picture, write_zarr
 from support.processes import run_python
-from support.systems import changes_open_files, needs_fork
+from support.systems import changes_open_files, needs_fork, needs_links
 
 SHAPE = (21, 34, 45)
 CHUNKS = (8, 16, 16)
@@ -314,6 +314,7 @@ def test_another_file_of_the_same_size_and_time_is_an_error(tmp_path, volume, io
             opened[0].read()
 
 
+@needs_links
 def test_a_symlink_that_led_to_the_sources_may_go(tmp_path, volume):
     write_mrc(tmp_path / "in/a.mrc", volume)
     (tmp_path / "latest").symlink_to(tmp_path / "in")
