@@ -3,6 +3,7 @@
 In reading order:
 
 - `run`: the stages in order, under the dataset's lock, with retries.
+- `unchanged`: how a rerun on many files finds that it has nothing to do, before it plans.
 - `planning`: stage 1, which decides from headers alone what the dataset will hold.
 - `converting`: stage 2, which writes the voxels. It measures them with `statistics`.
 - `index`: stage 3, which counts what lies in each patch.

@@ -12,6 +12,7 @@ from patchwell.conversion.converting.convert import Converted, convert
 from patchwell.conversion.index import index
 from patchwell.conversion.planning.plan import Plan, plan
 from patchwell.conversion.publish import Outcome, publish
+from patchwell.conversion.unchanged import if_unchanged, remember, survey
 from patchwell.core.messages import warn
 from patchwell.core.progress import ProgressCallback
 from patchwell.core.units import parse_seconds
@@ -84,6 +85,11 @@ class Stages:
             existed = is_dataset(root)
             if existed:
                 lock.enter_context(sole_writer(root, current_version(root)))
+            inputs = survey(source, root, options)
+            outcome = if_unchanged(root, inputs.digest) if inputs and existed else None
+            if inputs and outcome:
+                return _pruned(outcome, inputs.options, spare_unpublished=False)
+
             planned = self.plan(source, output, options)
             planned.space.check(planned.output)
             if not existed:
@@ -96,8 +102,9 @@ class Stages:
                     raise SourceError(fault.message, passing=True)
             voxel_index = self.index(planned, converted, progress)
             outcome = self.publish(planned, converted, voxel_index)
-            pruning_notes = _prune(outcome, planned, converted)
-            return replace(outcome, notes=(*outcome.notes, *pruning_notes))
+            if inputs and not converted.faults:
+                remember(inputs.digest, planned, outcome)
+            return _pruned(outcome, planned.options, spare_unpublished=bool(converted.faults))
 
 
 def _warn_of_retry(state: tenacity.RetryCallState) -> None:
@@ -105,10 +112,10 @@ def _warn_of_retry(state: tenacity.RetryCallState) -> None:
     warn(f"Trying again in {state.upcoming_sleep:g} s, after: {state.outcome.exception()}")
 
 
-def _prune(outcome: Outcome, plan: Plan, converted: Converted) -> list[str]:
-    """Prune the dataset and return any warnings. The version is out already, so a failure is only a warning too."""
-    keep_seconds = parse_seconds(plan.options.keep)
+def _pruned(outcome: Outcome, options: Options, *, spare_unpublished: bool) -> Outcome:
+    """Prune the dataset and add any warnings. The version is out already, so a failure is only a warning too."""
     try:
-        return prune_dataset(outcome.version, keep_seconds, spare_unpublished=bool(converted.faults)).notes
+        notes = prune_dataset(outcome.version, parse_seconds(options.keep), spare_unpublished=spare_unpublished).notes
     except DatasetError as error:
-        return [f"replaced versions weren't pruned: {error}"]
+        notes = [f"replaced versions weren't pruned: {error}"]
+    return replace(outcome, notes=(*outcome.notes, *notes))

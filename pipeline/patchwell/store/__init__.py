@@ -13,5 +13,6 @@ In reading order:
 - `tables`: the tables of a version.
 - `locks` and `root`: the one writer, and the pointer to the current version.
 - `versions`, `publishing` and `pruning`: reading, writing and deleting a version.
+- `last_run`: the inputs that the current version was last found up to date with.
 - `repair`: writing a lost root anew.
 """
