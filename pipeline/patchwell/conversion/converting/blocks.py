@@ -63,10 +63,13 @@ class Blocks:
     def tiles(self, box: Box, block: NDArray[Any], channels: slice) -> Iterator[tuple[Box, NDArray[Any]]]:
         """Yield the box and the values of each tile of a block.
 
-        The values are contiguous, clipped copies in native byte order, so they don't keep the block alive.
+        The values are contiguous, clipped and in native byte order. They are copies, so they don't keep the block
+        alive, unless the block is just one tile that needs no change.
         """
         for tile in box.split(self.layout.tile(_TILE_VALUES)):
-            values = np.array(block[(channels, *tile.slices(within=box))], self.source.dtype, order="C")
+            values = block[(channels, *tile.slices(within=box))]
+            may_stay = values.size == block.size and self.bounds is None and block.flags.behaved
+            values = np.array(values, self.source.dtype, order="C", copy=None if may_stay else True)
             if self.bounds is not None:
                 clip_in_place(values, self.bounds[channels], self.padding)
             yield tile, values

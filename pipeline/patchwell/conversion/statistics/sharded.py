@@ -35,6 +35,8 @@ BINS = 2 ** (32 - DROPPED_BITS)
 # Further from the median than this many std, the centre costs the histogram its precision.
 CENTRE_REACH = 4
 _MOST_CENTRINGS = 3
+# So many distances stay in the processor's first cache between being summed and being counted.
+_PIECE_VALUES = 8 * LANES
 _SAMPLE_SHAPE = (4, 64, 256)
 
 
@@ -254,38 +256,58 @@ def _merge_channels(first: list[ChannelSummary], second: list[ChannelSummary]) -
     return [summary.merged_with(other) for summary, other in zip(first, second, strict=True)]
 
 
-@kernel
 def _accumulate(
     values: NDArray[np.floating[Any]], centre: float, totals: Floats, histogram: NDArray[np.uint32]
 ) -> None:
-    """Add values to a histogram, and to `totals`: the sum, the sum of squares, the least and the greatest.
+    """Add values to a histogram, and to `totals`: the sum, the sum of squares, the least and the greatest."""
+    low = values.min(initial=np.inf)
+    high = values.max(initial=-np.inf)
+    left_out = 0
+    summed = values
+    if not np.isfinite([low, high]).all():
+        is_finite = np.isfinite(values)
+        low = values.min(initial=np.inf, where=is_finite)
+        high = values.max(initial=-np.inf, where=is_finite)
+        # What isn't finite is counted as the centre, so that the loops need no branch, and is then taken off again.
+        left_out = len(values) - int(np.count_nonzero(is_finite))
+        summed = np.where(is_finite, values, np.float64(centre))
+    distances = np.empty(_PIECE_VALUES, np.float32)
+    _sum_and_count(summed, centre, np.zeros((2, LANES)), distances, distances.view(np.uint32), totals, histogram)
+    histogram[0] -= left_out
+    totals[2] = min(totals[2], low or _first_zero(values))
+    totals[3] = max(totals[3], high or _first_zero(values))
 
-    All but the counting is done in lanes and without branches, so that it compiles to vector instructions. What isn't
-    finite is therefore counted as the centre at first, and taken off again at the end.
+
+def _first_zero(values: NDArray[np.floating[Any]]) -> float:
+    """Choose between 0.0 and -0.0 by their order in the lanes. NumPy's choice depends on the processor."""
+    lanes = (values[lane::LANES] for lane in range(LANES))
+    return next(float(zero) for lane in lanes for zero in lane[lane == 0])
+
+
+@kernel
+def _sum_and_count(
+    values: NDArray[np.floating[Any]],
+    centre: float,
+    lanes: Floats,
+    distances: NDArray[np.float32],
+    bits: NDArray[np.uint32],
+    totals: Floats,
+    histogram: NDArray[np.uint32],
+) -> None:
+    """Sum finite values' distances and their squares, in lanes so that it compiles to vector instructions. Count them.
+
+    `lanes` starts as two rows of zeros. `distances` is scratch space, and `bits` is the same memory.
     """
-    sums = np.zeros(LANES)
-    squares = np.zeros(LANES)
-    bins = np.empty(LANES, np.uint32)
-    lows = np.full(LANES, np.inf, values.dtype)
-    highs = np.full(LANES, -np.inf, values.dtype)
-    left_out = np.zeros(LANES, np.uint32)
-    for start in range(0, len(values), LANES):
-        lanes = min(LANES, len(values) - start)
-        for lane in range(lanes):
-            value = values[np.uint64(start + lane)]
-            is_finite = abs(value) < np.inf
-            lows[lane] = value if is_finite & (value < lows[lane]) else lows[lane]
-            highs[lane] = value if is_finite & (value > highs[lane]) else highs[lane]
-            distance = np.float64(value) - centre if is_finite else 0.0
-            sums[lane] += distance
-            squares[lane] += distance * distance
-            left_out[lane] += not is_finite
-            bins[lane] = np.float32(distance).view(np.uint32) >> DROPPED_BITS
-        for lane in range(lanes):
-            histogram[bins[lane]] += 1
+    for first in range(0, len(values), _PIECE_VALUES):
+        count = min(_PIECE_VALUES, len(values) - first)
+        for start in range(0, count, LANES):
+            for lane in range(min(LANES, count - start)):
+                distance = np.float64(values[np.uint64(first + start + lane)]) - centre
+                lanes[0, lane] += distance
+                lanes[1, lane] += distance * distance
+                distances[np.uint64(start + lane)] = distance
+        for position in range(count):
+            histogram[np.uint64(bits[position] >> DROPPED_BITS)] += 1
     for lane in range(LANES):
-        totals[0] += sums[lane]
-        totals[1] += squares[lane]
-        totals[2] = min(totals[2], lows[lane])
-        totals[3] = max(totals[3], highs[lane])
-        histogram[0] -= left_out[lane]
+        totals[0] += lanes[0, lane]
+        totals[1] += lanes[1, lane]
