@@ -1,9 +1,11 @@
 """Many small images: peak memory, the number of files, opening, the report, and how time grows. All data is simulated.
 
-Needs Linux and 25 GB of free disk. Exits with 1 if a target is missed.
+The speed is also compared with the first release's. Needs Linux, git and 25 GB of free disk, or 2 GB with `--quick`.
+Exits with 1 if a target is missed.
 """
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from measuring import Run, evict, files_in, run_patchwell, size_of, verdict
+from release import CHECKOUT, time_prepare, unpack_release
 
 MANY = 300_000
 MEMORY = 10**9
@@ -20,6 +23,8 @@ MOST_FILES = 2000
 ROUNDS = 2
 # Ten times the items may take this much more than ten times as long.
 SLACK = 1.2
+# For the comparison with the release: how many images, and how many times its speed is the target.
+COMPARED = {"stack": (30_000, 5), "files": (10_000, 2)}
 OPENING = """
 import pathlib, sys, time
 import patchwell as pw
@@ -84,6 +89,30 @@ def reporting(tiny: Path, large: Path, file: Path) -> bool:
     return verdict(f"the report on {MANY:,}", figure, "5× and 2× at most", slower <= 5 and larger <= 2)
 
 
+def beside_release(folder: Path, rounds: int) -> list[bool]:
+    """The contenders take turns on a source that is in the page cache, and the shortest time of each counts."""
+    contenders = {"release": (unpack_release(folder), 2), "one core": (CHECKOUT, 1), "two cores": (CHECKOUT, 2)}
+    output = folder / "compared.zarr"
+    verdicts = []
+    for kind, (count, target) in COMPARED.items():
+        source = folder / ("stack.npy" if kind == "stack" else "files")
+        (write_stack if kind == "stack" else write_files)(source, count, 64)
+        options = {"axes": "nyx"} if kind == "stack" else {}
+        seconds = dict.fromkeys(contenders, float("inf"))
+        for _ in range(rounds):
+            for name, (code, cores) in contenders.items():
+                os.sync()
+                seconds[name] = min(seconds[name], time_prepare(code, source, output, cores, **options))
+                shutil.rmtree(output)
+        source.unlink() if kind == "stack" else shutil.rmtree(source)
+        release, one, two = (1e6 * taken / count for taken in seconds.values())
+        figure = f"{two:.0f} µs an image against {release:.0f}, {release / two:.1f}×; on one core {release / one:.1f}×"
+        verdicts.append(verdict(f"{kind}, beside the release", figure, f"{target}×", release / two >= target))
+        if kind == "stack":
+            verdicts.append(verdict("stack, two cores beside one", f"{one / two:.2f}×", "faster", two < one))
+    return verdicts
+
+
 def measure(folder: Path) -> list[bool]:
     # Compiles the kernels too, so that no later run pays for that.
     _, tiny = convert(folder, "stack", 10, 64)
@@ -108,5 +137,10 @@ def measure(folder: Path) -> list[bool]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scratch", help="where the data goes; by default the system's temporary folder")
-    with TemporaryDirectory(dir=parser.parse_args().scratch) as scratch:
-        sys.exit(not all(measure(Path(scratch))))
+    parser.add_argument("--quick", action="store_true", help="only the comparison with the release, in one round")
+    arguments = parser.parse_args()
+    with TemporaryDirectory(dir=arguments.scratch) as scratch:
+        met = beside_release(Path(scratch), rounds=1 if arguments.quick else 3)
+        if not arguments.quick:
+            met += measure(Path(scratch))
+    sys.exit(not all(met))

@@ -1,6 +1,7 @@
 """What a scheduled run costs: with nothing to do, and with one tomogram added to a hundred. All data is simulated.
 
-Needs Linux and 3 GB of free disk. Exits with 1 if a target is missed.
+A rerun on many small files is also compared with the first release's.
+Needs Linux, git and 3 GB of free disk. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -16,6 +17,8 @@ import numpy as np
 
 import patchwell as pw
 from measuring import run_patchwell, size_of, verdict
+from release import CHECKOUT, time_prepare, unpack_release
+from stacks import write_files
 
 MANY = 100
 SHAPE = (64, 256, 256)
@@ -23,6 +26,8 @@ ROUNDS = 3
 # Headers, records, tables and the shards' indexes are read, in buffers of some kilobytes.
 MOST_READ_SHARE = 0.01
 SLACK = 1.5
+FILES = 20_000
+RERUN_GAIN = 3
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,25 @@ def prepare_here(source: Path, output: Path) -> Reading:
     started, before = time.perf_counter(), bytes_read()
     pw.prepare(source, output)
     return Reading(time.perf_counter() - started, bytes_read() - before)
+
+
+def beside_release(folder: Path, rounds: int) -> bool:
+    """Rerun on many files: as usual, and without the record of the last run, as after any change to one of them."""
+    release, raw, output = unpack_release(folder), folder / "small", folder / "small.zarr"
+    write_files(raw, FILES, 16)
+    time_prepare(release, raw, output)
+    before, planning, unchanged = [], [], []
+    for _ in range(rounds):
+        shutil.rmtree(output / "last_run", ignore_errors=True)
+        before.append(time_prepare(release, raw, output))
+        planning.append(time_prepare(CHECKOUT, raw, output))
+        unchanged.append(time_prepare(CHECKOUT, raw, output))
+    gain = min(before) / min(unchanged)
+    figure = (
+        f"{min(unchanged):.2f} s against {min(before):.2f} s, {gain:.1f}×; "
+        f"{min(before) / min(planning):.1f}× if it has to read every header"
+    )
+    return verdict(f"a rerun on {FILES:,} files, beside the release", figure, f"{RERUN_GAIN}×", gain >= RERUN_GAIN)
 
 
 def measure(folder: Path) -> list[bool]:
@@ -80,5 +104,10 @@ def measure(folder: Path) -> list[bool]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scratch", help="where the data goes; by default the system's temporary folder")
-    with TemporaryDirectory(dir=parser.parse_args().scratch) as scratch:
-        sys.exit(not all(measure(Path(scratch))))
+    parser.add_argument("--quick", action="store_true", help="only the comparison with the release, in one round")
+    arguments = parser.parse_args()
+    with TemporaryDirectory(dir=arguments.scratch) as scratch:
+        met = [beside_release(Path(scratch), rounds=1 if arguments.quick else ROUNDS)]
+        if not arguments.quick:
+            met += measure(Path(scratch))
+    sys.exit(not all(met))
