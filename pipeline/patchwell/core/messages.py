@@ -54,6 +54,9 @@ def dimensions(shape: Iterable[float]) -> str:
     return "×".join(str(side) if isinstance(side, int) else f"{side:g}" for side in shape)
 
 
+_DIGITS = re.compile("[0-9]+")
+
+
 def natural_order(name: str) -> str:
     """A sort key that puts TS_2 before TS_10.
 
@@ -66,7 +69,7 @@ def natural_order(name: str) -> str:
         number = digits[0].lstrip("0")
         return f"\1{chr(len(number) + 1)}{number}"
 
-    return f"{re.sub('[0-9]+', by_length, name)}\0{name}"
+    return f"{_DIGITS.sub(by_length, name)}\0{name}"
 
 
 _command_words: ContextVar[Mapping[str, str] | None] = ContextVar("command_words", default=None)

@@ -3,7 +3,11 @@
 import struct
 import zipfile
 from dataclasses import replace
+from functools import lru_cache
+from io import BufferedIOBase, BytesIO
+from typing import Any
 
+import numpy as np
 from numpy.lib import format as npy_format
 
 from patchwell.formats.arrays import compressed
@@ -14,6 +18,8 @@ from patchwell.fs.paths import Location
 
 SUFFIXES = (*compressed.with_endings(".npy"), ".npz")
 
+# NumPy refuses far shorter ones.
+_MOST_HEADER_BYTES = 2**16
 # The header in front of a zip member. It ends with the lengths of the name and the extra field, which follow it.
 _ZIP_MEMBER_HEADER = struct.Struct("<26xHH")
 
@@ -24,7 +30,7 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     if is_archive:
         stored, is_fortran = _archive_member(path, key)
     else:
-        stored, is_fortran = _stored_array(path, compressed.compression_of(path))
+        stored, is_fortran = _lone_array(path)
     if stored.dtype.hasobject:
         raise UnreadableError("it holds pickled Python objects, which are never loaded; save a plain array")
     stored.check_length()
@@ -37,17 +43,39 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     return [Header(array)]
 
 
+def _lone_array(path: Location) -> tuple[RawArray, bool]:
+    """As `_stored_array`, for a file that may be compressed. The usual plain one is opened only once."""
+    with compressed.open_stream(path, "") as file:
+        if file.read(len(npy_format.MAGIC_PREFIX)) == npy_format.MAGIC_PREFIX:
+            file.seek(0)
+            return _array_in(file, path, "")
+    return _stored_array(path, compressed.compression_of(path))
+
+
 def _stored_array(path: Location, compression: str) -> tuple[RawArray, bool]:
     """Return the array as it lies in the file, and whether that is in Fortran order, with its axes reversed."""
     with compressed.open_stream(path, compression) as file:
-        if npy_format.read_magic(file) == (1, 0):
-            shape, is_fortran, dtype = npy_format.read_array_header_1_0(file)
-        else:
-            shape, is_fortran, dtype = npy_format.read_array_header_2_0(file)
-        data_start = file.tell()
+        return _array_in(file, path, compression)
+
+
+def _array_in(file: BufferedIOBase, path: Location, compression: str) -> tuple[RawArray, bool]:
+    length_bytes = 2 if npy_format.read_magic(file) == (1, 0) else 4
+    header = file.read(length_bytes)
+    length = int.from_bytes(header, "little")
+    if length > _MOST_HEADER_BYTES:
+        raise ValueError(f"its header claims {length:,} bytes")
+    shape, is_fortran, dtype = _parsed(header + file.read(length), length_bytes)
     if is_fortran:
         shape = shape[::-1]
-    return RawArray(path, data_start, shared(shape), dtype, compression), is_fortran
+    return RawArray(path, file.tell(), shared(shape), dtype, compression), is_fortran
+
+
+# The files of a folder mostly have one header, and parsing it takes longer than all else that opening them does.
+@lru_cache(maxsize=256)
+def _parsed(header: bytes, length_bytes: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Return the shape, whether the order is Fortran's, and the type."""
+    parse = npy_format.read_array_header_1_0 if length_bytes == 2 else npy_format.read_array_header_2_0
+    return parse(BytesIO(header))
 
 
 def _archive_member(path: Location, key: str | None) -> tuple[RawArray, bool]:

@@ -1,7 +1,8 @@
 """Telling whether a source has changed, and when, without reading it."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from patchwell.errors import is_passing
 from patchwell.fs.backend import Status
 from patchwell.fs.open_files import refuse_special_file
 from patchwell.fs.paths import Location, is_local
+from patchwell.fs.system.names import IS_WINDOWS, with_forward_slashes
 
 FileStatus = os.stat_result | Status
 
@@ -38,11 +40,45 @@ def fingerprint(path: Location, members: Sequence[str] = (), without: str = "") 
         OSError: One of the files can't be looked up, or is a pipe, a socket or a device.
     """
     place = os.path.realpath(path) if is_local(path) else str(path)
+    return _stamp(path, place, _statuses(path, members), without)
+
+
+class Stamper:
+    """Takes the fingerprints of many files in one go, in which it follows the links of each folder only once."""
+
+    def __init__(self) -> None:
+        self._real_folders: dict[str, str] = {}
+
+    def fingerprint(self, path: Location, members: Sequence[str] = (), without: str = "") -> Stamp:
+        """Return what the function `fingerprint` does."""
+        status = plain_status(path)
+        return self.of_plain_file(path, status) if status else fingerprint(path, members, without)
+
+    def of_plain_file(self, path: Location, status: os.stat_result) -> Stamp:
+        """Return the fingerprint of a file that has this `plain_status`."""
+        folder, slash, name = str(path).rpartition("/")
+        if folder + slash not in self._real_folders:
+            self._real_folders[folder + slash] = os.path.realpath(folder + slash).rstrip("/")
+        return _stamp(path, f"{self._real_folders[folder + slash]}/{name}", [("", status)], "")
+
+
+def plain_status(path: Location) -> os.stat_result | None:
+    """Return the status of an ordinary local file whose real path ends in its own name, and None for anything else.
+
+    A link has another name, and on Windows any file may have.
+    """
+    if IS_WINDOWS or not is_local(path):
+        return None
+    status = os.lstat(path)
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def _stamp(path: Location, place: str, statuses: Iterable[tuple[str, FileStatus]], without: str) -> Stamp:
     digest = xxhash.xxh3_64(os.fsencode(place))
     size = 0
     modified = 0.0
-    for name, status in _statuses(path, members):
-        if without and name.startswith((f"{without}/", f"{without}{os.sep}")):
+    for name, status in statuses:
+        if without and name.startswith(f"{without}/"):
             continue
         if isinstance(status, os.stat_result):
             refuse_special_file(status.st_mode)
@@ -65,7 +101,9 @@ def files_below(folder: Location, takes: Callable[[str], bool]) -> Iterator[tupl
     if is_local(folder):
         paths: list[str] = []
         for parent, _, names in os.walk(folder, onerror=_raise_if_passing, followlinks=True):
-            paths.extend(os.path.relpath(Path(parent, name), folder) for name in names if takes(name))
+            paths.extend(
+                with_forward_slashes(os.path.relpath(Path(parent, name), folder)) for name in names if takes(name)
+            )
         return ((path, (folder / path).stat()) for path in sorted(paths))
     statuses = folder.entries(deep=True)
     return ((path, statuses[path]) for path in sorted(statuses) if takes(path.rpartition("/")[2]))

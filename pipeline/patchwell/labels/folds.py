@@ -1,7 +1,7 @@
 """Dealing groups of items to folds, so that each fold gets its share of each stratum."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import xxhash
@@ -67,11 +67,9 @@ def assign_folds(
     folds_so_far = np.where(is_fixed, fixed, fold_of_group[group_of])
 
     stratum_sizes = np.bincount(stratum_of).tolist()
-    # For each fold, how many items of each stratum it holds.
-    held = [
-        np.bincount(stratum_of[folds_so_far[owners] == number], minlength=len(stratum_sizes)).tolist()
-        for number in fold_numbers
-    ]
+    # For each stratum, how many of its items each fold holds.
+    strata_in_folds = [stratum_of[folds_so_far[owners] == number] for number in fold_numbers]
+    held = np.transpose([np.bincount(in_fold, minlength=len(stratum_sizes)) for in_fold in strata_in_folds]).tolist()
     fold_sizes = [int((folds_so_far == number).sum()) for number in fold_numbers]
 
     # The order among equals comes from the seed and the ids, never from the groups' digests, whose salt differs
@@ -88,17 +86,28 @@ def assign_folds(
     memberships = np.bincount(group_of[owners])
     group_ends = memberships.cumsum()
     group_starts = group_ends - memberships
-    for group in dealing_order.tolist():
-        members = Counter(strata_by_group[group_starts[group] : group_ends[group]].tolist()).items()
-        crowding = [
-            sum(counts[stratum] * count / stratum_sizes[stratum] ** 2 for stratum, count in members) for counts in held
-        ]
+    all_strata = strata_by_group.tolist()
+    folds = range(len(fold_numbers))
+    dealt = []
+    in_order = (column[dealing_order].tolist() for column in (group_starts, group_ends, group_sizes))
+    for start, end, size in zip(*in_order, strict=True):
+        members: Collection[tuple[int, int]]
+        if end - start == 1:  # The usual lone item, for which the sum below would only scale the counts.
+            members = [(all_strata[start], 1)]
+            crowding = held[all_strata[start]]
+        else:
+            members = Counter(all_strata[start:end]).items()
+            crowding = [
+                sum(held[stratum][fold] * count / stratum_sizes[stratum] ** 2 for stratum, count in members)
+                for fold in folds
+            ]
         # The least crowded fold wins, then the smallest, then the first.
-        _, _, fold = min(zip(crowding, fold_sizes, range(len(fold_numbers)), strict=True))
+        _, _, fold = min(zip(crowding, fold_sizes, folds, strict=True))
         for stratum, count in members:
-            held[fold][stratum] += count
-        fold_sizes[fold] += int(group_sizes[group])
-        fold_of_group[group] = fold_numbers[fold]
+            held[stratum][fold] += count
+        fold_sizes[fold] += size
+        dealt.append(fold_numbers[fold])
+    fold_of_group[dealing_order] = dealt
     return np.where(is_fixed, fixed, fold_of_group[group_of])
 
 

@@ -33,6 +33,7 @@ _SIDECAR = re.compile(
     r"|xf|xlsx|xml|ya?ml)"
     r"|readme.*|licen[cs]e.*|.*~"
 )
+_ZARR_GROUP = re.compile(r"(?i)(\.ome)?\.zarr/")
 _TLT_ANGLE = rb"\S+"
 _MDOC_ANGLE = rb"(?m)^TiltAngle *= *(\S+)"
 # How scanners name DICOM files that have no suffix, such as IM0001 or 1.2.840.1.
@@ -56,6 +57,8 @@ class Found:
     companions: tuple[str, ...] = ()
     # A folder inside it that is no part of it.
     without: str = ""
+    # Joining a path is slow, and most readers hold on to this one anyway.
+    _path: Location | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def stamped(self) -> tuple[Location, tuple[str, ...], str]:
@@ -67,8 +70,12 @@ class Found:
     @property
     def path(self) -> Location:
         """The file, or the members' folder."""
-        path = self.base / self.relative
-        return path.parent if self.members else path
+        path = self._path
+        if path is None:
+            path = self.base / self.relative
+            path = path.parent if self.members else path
+            object.__setattr__(self, "_path", path)
+        return path
 
     @property
     def name(self) -> str:
@@ -81,7 +88,7 @@ class Found:
     @property
     def id(self) -> str:
         """The relative path without its suffix, and without that of any zarr group on the way."""
-        return without_suffix(re.sub(r"(?i)(\.ome)?\.zarr/", "/", self.relative))
+        return without_suffix(_ZARR_GROUP.sub("/", self.relative))
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ its resampler does.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,11 +24,13 @@ from patchwell.formats.picture import Picture, with_channels
 from patchwell.formats.registry import naming
 from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.files import working_bytes
-from patchwell.fs.fingerprint import fingerprint
+from patchwell.fs.fingerprint import Stamper
 from patchwell.fs.url import remembering
 from patchwell.sources.discovery import Found
 from patchwell.sources.orientation import mirrored_axes, renamed_axes
 from patchwell.sources.resampling import Resampler
+
+Result = TypeVar("Result")
 
 _RESAMPLING_WORKING_BYTES = 16_000_000
 _PIECE_VALUES = 2**20
@@ -207,11 +209,35 @@ class Source:
             return SourceError(f"{self.file.path}: {cause}")
         return SourceError(f"{self.file.path} ({self.id}): {cause}")
 
-    def has_changed(self) -> bool:
+    def has_changed(self, stamper: Stamper | None = None) -> bool:
         """Whether its file has changed or gone since it was opened. Raises `SourceError` if an outage hides that."""
+        stamper = stamper or Stamper()
         with reaching(self.file.path), unless_passing(OSError), remembering():
-            return any(fingerprint(*file.stamped).digest != digest for file, digest in self.files)
+            return any(stamper.fingerprint(*file.stamped).digest != digest for file, digest in self.files)
         return True
+
+
+def once_per_stack(work_out: Callable[[Source], Result]) -> Callable[[Source], Result]:
+    """Return a function that gives its last answer again for a further row of the same stack, on the same grid."""
+    last: tuple[Source, Result] | None = None
+
+    def answer(source: Source) -> Result:
+        nonlocal last
+        if last is None or not _are_rows_alike(last[0], source):
+            last = source, work_out(source)
+        return last[1]
+
+    return answer
+
+
+def _are_rows_alike(first: Source, second: Source) -> bool:
+    return (
+        first.array is second.array
+        and first.native is second.native
+        and first.resampler is second.resampler
+        and first.crop_key == second.crop_key
+        and first.mask_reading is second.mask_reading
+    )
 
 
 def array_region(source: Source, box: Box) -> Region:

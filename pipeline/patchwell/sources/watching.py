@@ -6,11 +6,13 @@ same, so they are no part of a key, and are compared only across the reading its
 """
 
 from collections.abc import Iterable
+from itertools import starmap
 from typing import NamedTuple
 
 from patchwell.errors import SourceError
+from patchwell.fs import system
 from patchwell.fs.failures import reaching, unless_passing
-from patchwell.fs.fingerprint import files_below, fingerprint, is_content
+from patchwell.fs.fingerprint import Stamper, files_below, fingerprint, is_content, plain_status
 from patchwell.fs.paths import Location, is_local
 from patchwell.fs.url import remembering
 from patchwell.sources.discovery import Found
@@ -41,7 +43,7 @@ class Watch:
             after = states[id(file)]
             return after is None or after != self._before[id(file)] or after.fingerprint != planned
 
-        return [any(differs(*file) for file in source.files) for source in self._sources]
+        return [any(starmap(differs, source.files)) for source in self._sources]
 
     def check(self) -> None:
         """Raise `SourceError` if any of the files has changed."""
@@ -58,21 +60,27 @@ def changed_error(source: Source, cure: str = "run again") -> SourceError:
 def status_time(path: Location) -> int:
     """Return when a local file was last touched in any way. It is 0 at a URL, and for a file that has gone."""
     if is_local(path):
-        with reaching(path), unless_passing(OSError):
-            return path.stat().st_ctime_ns
+        try:
+            return system.change_time(path)
+        except OSError:
+            with reaching(path), unless_passing(OSError):
+                raise
     return 0
 
 
 def _states(sources: list[Source]) -> dict[int, _State | None]:
     # The rows of a stack share one `Found`, which is slow to hash if it has many members.
     files = {id(file): file for source in sources for file, _ in source.files}
+    stamper = Stamper()
     with remembering():
-        return {key: _state(file, has_neighbours=len(files) > 1) for key, file in files.items()}
+        return {key: _state(file, stamper, has_neighbours=len(files) > 1) for key, file in files.items()}
 
 
-def _state(file: Found, has_neighbours: bool) -> _State | None:
+def _state(file: Found, stamper: Stamper, has_neighbours: bool) -> _State | None:
     path, members, without = file.stamped
     with reaching(path), unless_passing(OSError):
+        if status := plain_status(path):
+            return _State(stamper.of_plain_file(path, status).digest, system.change_time(path, status))
         if has_neighbours and not is_local(path):
             path.parent.is_dir()  # From here on, one listing answers for the whole folder.
         stamp = fingerprint(path, members, without)

@@ -40,6 +40,7 @@ from patchwell.core.space.geometry import Geometry
 from patchwell.core.space.grid import Grid
 from patchwell.core.units import parse_seconds
 from patchwell.errors import SourceError
+from patchwell.fs.fingerprint import Stamper
 from patchwell.fs.paths import Location
 from patchwell.labels.masks.class_ids import NO_CLASSES, MaskClasses
 from patchwell.sources.source import Source
@@ -323,6 +324,7 @@ def _changed_files(plan: Plan, jobs: Sequence[Job]) -> ItemErrors:
     errors = {}
     # The rows of a stack follow one another, and their file is looked at once.
     last_file = None
+    stamper = Stamper()
     has_changed = False
     for job in jobs:
         for kind in job.kinds:
@@ -330,7 +332,7 @@ def _changed_files(plan: Plan, jobs: Sequence[Job]) -> ItemErrors:
                 source = plan.items.source(kind, item)
                 if source.file is not last_file:
                     last_file = source.file
-                    has_changed = source.has_changed()
+                    has_changed = source.has_changed(stamper)
                 if has_changed:
                     message = str(changed_error(source, cure))
                     errors[item] = InputError(plan.items.ids[item], message, waits=waits)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from patchwell.core.arrays import Booleans
 from patchwell.core.diagnostics import InputError
 from patchwell.core.kinds import Kind
 from patchwell.errors import SourceError
-from patchwell.sources.source import Source
+from patchwell.sources.source import Source, once_per_stack
 from patchwell.store.parts.pack import PACK_BYTES, PACK_ROWS
 
 # A small dataset is still cut into a few packs, so that several threads can work on it.
@@ -75,7 +76,8 @@ def make_jobs(plan: Plan, pending: Mapping[Kind, Booleans]) -> list[Job]:
 
 def _pack_runs(plan: Plan, kind: Kind, items: list[int]) -> Iterator[list[int]]:
     """Cut items into runs, each of which fits into one pack."""
-    sizes = [plain_bytes(plan.items.source(kind, item), kind, plan.options) for item in items]
+    size_of = once_per_stack(partial(plain_bytes, kind=kind, options=plan.options))
+    sizes = [size_of(plan.items.source(kind, item)) for item in items]
     even_bytes = sum(sizes) // _FEW_PACKS + max(sizes)
     most_bytes = min(max(even_bytes, _LEAST_PACK_BYTES), PACK_BYTES)
     first = 0

@@ -27,7 +27,7 @@ from patchwell.labels.masks.layers import Layered
 from patchwell.sources.filters import LINEAR
 from patchwell.sources.placing import Placed
 from patchwell.sources.resampling import Resampler
-from patchwell.sources.source import Source
+from patchwell.sources.source import Source, once_per_stack
 from patchwell.store.parts.item_record import MaskIds, Origin
 from patchwell.store.versions import Version
 
@@ -70,7 +70,8 @@ class Items:
         for kind in map(Kind, by_id):
             sources[kind] = list(map(by_id[kind].get, ids))
             keys[kind] = _keys(ids, sources[kind], kind, options)
-        packed = np.array([image is not None and is_packed(image) for image in sources[Kind.IMAGE]], bool)
+        goes_in_pack = once_per_stack(is_packed)
+        packed = np.array([image is not None and goes_in_pack(image) for image in sources[Kind.IMAGE]], bool)
 
         # An array that lies in its image's part is made again whenever the image is.
         image_keys = keys[Kind.IMAGE]
@@ -188,9 +189,8 @@ def _keys(ids: Iterable[str], sources: Iterable[Source | None], kind: Kind, opti
     common = _options_text(kind, options)
     holds_class_ids = kind.holds_class_ids
 
-    def key_of(item: str, source: Source | None) -> int:
-        if source is None:
-            return 0
+    @once_per_stack
+    def reading_text(source: Source) -> str:
         flipped = source.array.flipped if isinstance(source.array, Reoriented) else ()
         reads_indices = holds_class_ids and any(picture.indices for picture in leaves(source.array, Picture))
         grid = _grid_text(source.native, source.resampler)
@@ -207,9 +207,12 @@ def _keys(ids: Iterable[str], sources: Iterable[Source | None], kind: Kind, opti
             grid += f" layers {source.array.describe()}"
         if source.mask_reading != PLAIN:
             grid += f" ignoring {source.mask_reading.ignored}, instances {source.mask_reading.holds_instances}"
-        return _digest(
-            f"{common} {item} {source.id} {source.fingerprint} {source.axes} {flipped} {reads_indices} {grid}"
-        )
+        return f"{flipped} {reads_indices} {grid}"
+
+    def key_of(item: str, source: Source | None) -> int:
+        if source is None:
+            return 0
+        return _digest(f"{common} {item} {source.id} {source.fingerprint} {source.axes} {reading_text(source)}")
 
     return np.fromiter(map(key_of, ids, sources), np.int64)
 

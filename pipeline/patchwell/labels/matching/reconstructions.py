@@ -1,6 +1,7 @@
 """Telling from their names which items are reconstructions of one tomogram."""
 
 import re
+from functools import lru_cache
 
 # How the two halves of a tomogram are marked.
 HALF = r"even|evn|odd|half[-_]?(?:map[-_]?)?[12]"
@@ -38,7 +39,15 @@ def undecorated(name: str) -> str:
 
 def tomogram_of(item: str) -> str:
     """Return the tomogram that an id is of: `TS_1` for `rec_TS_1_half1`, `deconv/TS_1_10.00Apx` and `TS_1/denoised`."""
-    parts = map(undecorated, item.split("/"))
-    tomogram = "/".join(part for part in parts if not _VERSION_ALONE.fullmatch(part))
+    # The number of a stack's row is no decoration.
+    parts = [part if part.isdigit() else _specimen_part(part) for part in item.split("/")]
+    tomogram = "/".join([part for part in parts if part is not None])
     # Most ids stay as they are, and a copy of each would cost memory.
     return item if tomogram in ("", item) else tomogram
+
+
+@lru_cache(maxsize=64)
+def _specimen_part(name: str) -> str | None:
+    """Return what the name of a file or folder says of the tomogram, or None if it only names a version."""
+    name = undecorated(name)
+    return None if _VERSION_ALONE.fullmatch(name) else name

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.arrays import Booleans, Integers
-from patchwell.core.compiled import kernel, not_literal
+from patchwell.core.compiled import kernel, routine
 from patchwell.core.space.geometry import Triple
 
 # One array for each of z, y and x.
@@ -123,7 +123,7 @@ def _count_cells(
     for z in range(1, len(z_edges)):
         for y in range(1, len(y_edges)):
             for x in range(1, len(x_edges)):
-                classes = not_literal(0)
+                classes = 0
                 for plane in range(z_edges[z - 1], z_edges[z]):
                     for row in range(y_edges[y - 1], y_edges[y]):
                         classes = _add_run(ids[plane, row, x_edges[x - 1] : x_edges[x]], tally, seen, classes)
@@ -154,7 +154,7 @@ def _sum_cells(
     for z in range(len(z_spans)):
         for y in range(len(y_spans)):
             for x in range(len(x_spans)):
-                classes = not_literal(0)
+                classes = 0
                 for cell_z in range(z_spans[z, 0], z_spans[z, 1]):
                     for cell_y in range(y_spans[y, 0], y_spans[y, 1]):
                         first = (cell_z * height + cell_y) * width
@@ -172,7 +172,7 @@ def _sum_cells(
     return rows
 
 
-@kernel
+@routine
 def _add(class_id: int, voxels: int, tally: Integers, seen: Integers, classes: int) -> int:
     """Add voxels to a class's tally. `classes` is how many are listed in `seen`, and the new number is returned."""
     seen[classes] = class_id
@@ -181,7 +181,7 @@ def _add(class_id: int, voxels: int, tally: Integers, seen: Integers, classes: i
     return classes + int(is_new)
 
 
-@kernel
+@routine
 def _add_run(ids: NDArray[np.int32], tally: Integers, seen: Integers, classes: int) -> int:
     """Add a run of class ids, as `_add` does one."""
     # This first loop vectorises, and settles the usual run, which has one class at most beside the background.

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import TypeVar
-
-import numpy as np
 
 from patchwell.core.diagnostics import Diagnostics, InputError
 from patchwell.core.space.placement import NiftiTerms
@@ -20,7 +19,7 @@ from patchwell.formats.arrays.views import leaves
 from patchwell.formats.header import Header, shared
 from patchwell.formats.registry import naming
 from patchwell.formats.tiff.file_sets import files_of
-from patchwell.fs.fingerprint import Stamp, fingerprint
+from patchwell.fs.fingerprint import Stamp, Stamper
 from patchwell.fs.paths import Location, is_local
 from patchwell.sources.axes import Reading, axes_of, axis_warnings, geometry_of, traits_of
 from patchwell.sources.discovery import Found
@@ -90,6 +89,7 @@ class Collector:
         self.settling = settling
         self.diagnostics = Diagnostics()
         self._admit = admit
+        self._stamper = Stamper()
         self._sources: dict[str, Source] = {}
         # Each file's status time before its header was read, until its items are added.
         self._status_times: dict[str, int] = {}
@@ -121,7 +121,7 @@ class Collector:
     def stamp(self, path: Location, members: Sequence[str] = ()) -> Stamp:
         """Take a file's fingerprint, and refuse the file if it has to settle first."""
         with naming(path):
-            stamp = fingerprint(path, members)
+            stamp = self._stamper.fingerprint(path, members)
         if self.settling.is_recent(stamp.modified):
             raise _RecentError(self.settling.message(path))
         return stamp
@@ -158,7 +158,7 @@ class Collector:
         """Refuse a file whose header may be that of other content than its fingerprint stands for."""
         for name in file.members or [file.name]:
             relative = join_id(file.folder, name)
-            path = file.base / relative
+            path = file.base / relative if file.members else file.path
             if self._status_times.pop(relative) != status_time(path):
                 error_type = _RecentError if self.settling.seconds else SourceError
                 raise error_type(f"{path}: it changed while it was being opened; run again once it is complete")
@@ -174,9 +174,8 @@ class Collector:
         if not reading.axes:
             warnings += tuple(axis_warnings(header, axes, geometry))
         warnings = shared(warnings)
-        counting_axes = [position for position, axis in enumerate(axes) if axis in "nt"]
-        counts = [header.array.shape[position] for position in counting_axes]
-        item_count = math.prod(counts)
+        shape = header.array.shape
+        item_count = math.prod(length for axis, length in zip(axes, shape, strict=True) if axis in "nt")
         self._admit(item_count)
 
         counted_by = ""
@@ -198,13 +197,14 @@ class Collector:
         size = file_size // item_count // arrays_in_file
         # The time points of what a file calls a position are alike. One subject keeps them in one fold.
         are_positions = counted_by == "n" and not reading.axes and not traits.subject
-        has_timed_positions = are_positions and item_count > header.array.shape[axes.index("n")]
+        has_timed_positions = are_positions and item_count > shape[axes.index("n")]
         sources = []
-        for row, indices in enumerate(np.ndindex(*counts)):
-            picked = dict(zip(counting_axes, indices, strict=True))
-            item_axes = tuple(picked.get(position, axis) for position, axis in enumerate(axes))
+        choices: list[Sequence[str | int]] = [
+            range(length) if axis in "nt" else axis for axis, length in zip(axes, shape, strict=True)
+        ]
+        for row, item_axes in enumerate(product(*choices)):
             if has_timed_positions:
-                traits = replace(traits, subject=f"{array_id}/position{picked[axes.index('n')]}")
+                traits = replace(traits, subject=f"{array_id}/position{item_axes[axes.index('n')]}")
             source = Source(
                 id=f"{array_id}/{row:06}" if counted_by else array_id,
                 file=file,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import gettempdir
 
@@ -17,7 +18,7 @@ from patchwell.core.units import format_bytes
 from patchwell.errors import DatasetError
 from patchwell.fs import files
 from patchwell.fs.paths import Location, is_local
-from patchwell.sources.source import Source
+from patchwell.sources.source import Source, once_per_stack
 from patchwell.store.parts.layout import halvings
 from patchwell.store.parts.part import Part
 
@@ -81,20 +82,9 @@ def estimate_space(
     likely = sum(int(part.stored_bytes * _levels_share(part.geometry(0))) for part in without_levels)
     least = likely
     for kind, sources in pending.items():
-        holds_class_ids = kind.holds_class_ids
-        for source in sources:
-            if is_linked(kind, options):
-                likely += source.geometry.channels * _STATISTICS_BYTES
-                continue
-            size = plain_bytes(source, kind, options)
-            if options.pyramid and not is_packed(source):
-                size += int(size * _levels_share(source.geometry))
-            compression = compression_of(source, kind, options)
-            if not holds_class_ids:
-                likely += size
-                least += size // _best_gain(source, compression, options)
-            elif compression != "zstd":  # Compressed class ids take next to nothing, and empty chunks take nothing.
-                likely += size
+        for own_likely, own_least in map(once_per_stack(partial(_array_bytes, kind=kind, options=options)), sources):
+            likely += own_likely
+            least += own_least
 
     all_sources = [source for sources in pending.values() for source in sources]
     # At worst, each thread is at work on one of the largest streams.
@@ -110,6 +100,20 @@ def estimate_space(
         free_for_scratch=free_for_scratch,
         advice=_advice(all_sources, options),
     )
+
+
+def _array_bytes(source: Source, kind: Kind, options: Options) -> tuple[int, int]:
+    """Return what one array adds to `Space.likely` and to `Space.least`."""
+    if is_linked(kind, options):
+        return source.geometry.channels * _STATISTICS_BYTES, 0
+    size = plain_bytes(source, kind, options)
+    if options.pyramid and not is_packed(source):
+        size += int(size * _levels_share(source.geometry))
+    compression = compression_of(source, kind, options)
+    if not kind.holds_class_ids:
+        return size, size // _best_gain(source, compression, options)
+    # Compressed class ids take next to nothing, and empty chunks take nothing.
+    return 0 if compression == "zstd" else size, 0
 
 
 def _levels_share(geometry: Geometry) -> float:
@@ -148,6 +152,7 @@ def _best_gain(source: Source, compression: str, options: Options) -> int:
 
 def _advice(sources: Sequence[Source], options: Options) -> tuple[str, ...]:
     advice = []
+    sources = list({id(source.array): source for source in sources}.values())  # One row stands for its stack.
     if options.compression != "source" and any(source.is_picture and not source.resampler for source in sources):
         advice.append("compression=source")
     if options.compression == "none":
