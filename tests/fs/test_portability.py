@@ -31,6 +31,7 @@ PORTABLE = {
         *("DirEntry", "PathLike", "stat_result", "SEEK_CUR", "SEEK_END", "SEEK_SET", "O_CREAT", "O_RDONLY", "O_RDWR"),
         *("environ", "getpid", "cpu_count", "strerror", "devnull", "path", "pardir", "sep", "fspath", "fsencode"),
         *("fsdecode", "open", "read", "write", "close", "fstat", "fsync", "stat", "link", "listdir", "scandir", "walk"),
+        *("utime", "lseek", "lstat", "mkdir", "unlink", "replace", "O_EXCL", "O_WRONLY"),
     },
     "signal": {"SIGINT", "SIGTERM", "SIG_IGN", "getsignal", "signal"},
     "mmap": {"mmap", "ACCESS_READ", "PAGESIZE"},

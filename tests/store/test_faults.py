@@ -130,7 +130,7 @@ def test_no_flipped_byte_of_a_zstd_shard_is_served(tmp_path, rng):
 
 @pytest.mark.parametrize("on_disk", [True, False])
 def test_verify_writes_a_lost_root_anew_and_everything_else_says_so(source, tmp_path, on_disk):
-    out = f"{'file://' if on_disk else 'memory:/'}{tmp_path}/out"
+    out = f"file://{tmp_path.as_posix()}/out" if on_disk else f"memory://{tmp_path.name}/out"
     store = fsspec.filesystem("file" if on_disk else "memory")
     for patch in (4, 8, 6):
         pw.prepare(source, out, axes="zyx", patch=patch)
