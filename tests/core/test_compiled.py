@@ -1,19 +1,24 @@
 """The cache of machine code, on a small package of kernels and on Patchwell's own."""
 
+import gc
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
+import numba
 import numpy as np
 import pytest
 from numba.extending import is_jitted
 
 import patchwell
-from patchwell.core.compiled import stamp_of
+from patchwell.core import compiler
+from patchwell.core.compiled import cache_files, kernel, stamp_of
 
 MODULES = {
     "__init__": "",
@@ -105,6 +110,7 @@ class Toy:
 def toy(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("numba.config.CACHE_DIR", "")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path / "home" / "cache")
     # Python's own cache would miss an edit that is made within a second and keeps the size.
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     package = Toy(tmp_path / "toy")
@@ -205,23 +211,92 @@ def test_a_file_that_was_cut_short_is_made_again(toy, kept_bytes):
     assert toy.run() == (1106, True)
 
 
-def test_a_read_only_install_caches_in_the_users_folder_or_not_at_all(toy, tmp_path, monkeypatch):
+def test_a_read_only_install_caches_in_the_users_folder_or_not_at_all(toy, tmp_path):
     # A file in a folder's place stops root too, which permissions don't.
     blocked = toy.folder / "__pycache__"
     blocked.touch()
-    for name in ("HOME", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(name, str(tmp_path / "home"))
     assert [toy.run(), toy.run()] == [(1106, False), (1106, True)]
-    for name in ("HOME", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(name, str(blocked))
+    shutil.rmtree(tmp_path / "home")
+    (tmp_path / "home").touch()
     assert toy.run() == (1106, False)
 
 
 def test_a_cache_that_can_no_longer_be_written_fails_no_call(toy):
     loops = toy.load()
-    (toy.folder / "__pycache__").rmdir()
     (toy.folder / "__pycache__").touch()
     assert loops.first(VALUES) == 1106
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_a_cache_that_cannot_be_written_is_still_read(toy, tmp_path, monkeypatch, chosen):
+    if chosen:
+        monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path / "chosen"))
+    toy.run()
+    assert cache_files()[-1].is_relative_to(tmp_path / "chosen" if chosen else toy.folder)
+
+    def refuse(*_, **__):
+        raise PermissionError
+
+    # Permissions wouldn't stop root. numba tries a folder with a temporary file.
+    for writer in ("tempfile.TemporaryFile", "pathlib.Path.write_bytes"):
+        monkeypatch.setattr(writer, refuse)
+    assert toy.run() == (1106, True)
+    assert toy.run(np.array([0.5])) == (1101, False)
+    assert cache_files()[-1] is None
+
+
+def test_python_is_refused_a_part(toy):
+    loops = toy.load()
+    loops.first(VALUES)
+    with pytest.raises(TypeError, match="scaled is a part of a kernel"):
+        loops.scaled(3)
+
+
+def test_a_users_own_numba_code_can_use_what_a_kernel_compiled(tmp_path, monkeypatch):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+
+    def padded(values):
+        return np.zeros(max(len(values), 2), np.int16)
+
+    expected = kernel(padded)(VALUES).tolist()
+    assert numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(padded)(VALUES).tolist() == expected
+    assert numba.cfunc("int64(int64)")(lambda number: max(number, 2)).ctypes(1) == len(expected) == 2
+    assert gc.isenabled()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A process that has said nothing yet, and finds any compiling long."""
+    monkeypatch.delenv(compiler.QUIET)
+    monkeypatch.setattr(compiler, "_notice", compiler._Notice())
+    monkeypatch.setattr(compiler, "_SECONDS_BEFORE_NOTICE", 0)
+
+
+def test_long_compiling_is_announced_once_and_before_it_ends(toy, impatient, monkeypatch):
+    said = []
+    monkeypatch.setattr(compiler, "warn", lambda message: said.append((message, toy.cached_files())))
+    toy.run()
+    toy.run(np.array([0.5]))
+    [(message, finished)] = said
+    assert "`patchwell compile`" in message
+    assert not finished
+
+
+def test_short_compiling_and_loading_are_not_announced(toy, impatient, monkeypatch, caplog):
+    with monkeypatch.context() as patient:
+        patient.setattr(compiler, "_SECONDS_BEFORE_NOTICE", 1000)
+        toy.run()
+    assert toy.run() == (1106, True)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(("worker", "warnings"), [(0, 1), (1, 0), (None, 0)])
+def test_of_child_processes_only_a_loaders_first_worker_speaks(toy, impatient, monkeypatch, caplog, worker, warnings):
+    info = None if worker is None else SimpleNamespace(id=worker)
+    monkeypatch.setitem(sys.modules, "torch.utils.data", SimpleNamespace(get_worker_info=lambda: info))
+    monkeypatch.setattr("multiprocessing.parent_process", object)
+    toy.run()
+    assert len(caplog.records) == warnings
 
 
 def own_stamps():
