@@ -109,7 +109,11 @@ def _rows() -> list[Row]:
         replace(_ours(large, "Patchwell, two threads", threads=2), cores=2),
         replace(_ours(large, "Patchwell, one thread", threads=1), is_peer=True),
     ]
-    cached = _ours(remote, "Patchwell, from its cache", cache=2 * 10**9)
+    cached = replace(large, remote=True)
+    from_cache = [
+        _ours(cached, "Patchwell, from its cache", cache=2 * 10**9),
+        Reader("Patchwell, a local dataset", lambda scratch, _: patchwell(scratch, large), (large.store,)),
+    ]
     return [
         _warm(64, 100),
         _warm(96, 40),
@@ -123,8 +127,9 @@ def _rows() -> list[Row]:
         Row("stack", "Shuffled 256² images from a stack", stack, [_ours(stack), *stack_peers], 2),
         Row("photos", "512² crops of JPEGs, stored decoded", decoded, [_ours(decoded), *decoders], 8),
         Row("source", "512² crops of JPEGs, `compression=source`", encoded, [_ours(encoded), *decoders], 1),
-        Row("zstd", "96³, `compression=zstd`", zstd, [_ours(zstd), *_zarr_peers(zstd)], 1, rounds=5),
-        Row("s3", "96³, S3 on loopback", remote, [_ours(remote), *_zarr_peers(remote), cached], 1, rounds=3),
+        Row("zstd", "96³, `compression=zstd`", zstd, [_ours(zstd), *_zarr_peers(zstd)], 2, rounds=5),
+        Row("s3", "96³, S3 on loopback", remote, [_ours(remote), *_zarr_peers(remote)], 1.3, rounds=3),
+        Row("cached", "96³, S3 once cached", cached, from_cache, 0.8),
     ]
 
 
