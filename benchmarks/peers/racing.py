@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from measuring import Contender, evict, process_figure, size_of, warm
@@ -66,10 +67,15 @@ def _check(row: Row, reader: Reader, scratch: Path, order: Order, batch: dict[st
         sample = row.work.expected(scratch, row.work, *(batch[key][at] for key in ("item", "origin", "turns")))
         for key, values in sample.items():
             dtype = np.float32 if key == "image" else np.int64
+            error = ERROR
+            if key == "image" and reader is row.readers[0] and "image_dtype" in row.work.options:
+                # The peers are timed as they come, in float32.
+                dtype = row.work.options["image_dtype"]
+                error += abs(values) * float(ml_dtypes.finfo(dtype).eps) / 2
             if (
                 batch[key].dtype != dtype
                 or batch[key][at].shape != values.shape
-                or abs(batch[key][at] - values).max() > ERROR
+                or not (abs(batch[key][at].astype(np.float64) - values) <= error).all()
             ):
                 raise SystemExit(f"{row.title}: {reader.name} gave a wrong {key}")
 

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.arrays import Floats, Integers
-from patchwell.core.compiled import inner, kernel
+from patchwell.core.compiled import inner, kernel, routine
 from patchwell.core.space.geometry import Triple
 from patchwell.fs.system.kernel_calls import file_length
 from patchwell.reader.kernels.filling import ABSENT, PIECE, Conversion, Filler, convert_rows, read_chunks
 from patchwell.reader.kernels.slabs import FLOAT_BYTES, PLAIN_FLOATS, Destination, place_rows
 from patchwell.reader.kernels.variants import address_in
-from patchwell.reader.kernels.vectors import LINE_BYTES, clear_bytes, finish_streaming, integers_at
+from patchwell.reader.kernels.vectors import LINE_BYTES, clear_bytes, finish_streaming, integers_at, three_at
 
 # What some consecutive boxes take from one shard.
 READ_REQUEST = np.dtype(
@@ -96,12 +96,16 @@ def gather(
         # Touching a page of a file that has since shrunk would kill the process.
         if request.file >= 0 and file_length(request.file) != request.length:
             return number
-        chunk = _triple(request.chunk)
+        chunk = three_at(request.chunk, 0)
         depth, height, width = chunk
-        most_rows = min(request.size[1], request.shape[1])
-        most_columns = min(request.size[2], request.shape[2])
+        size = three_at(request.size, 0)
+        shape = three_at(request.shape, 0)
+        most_rows = min(size[1], shape[1])
+        most_columns = min(size[2], shape[2])
         for box in range(request.first_box, request.first_box + request.boxes):
-            slab_values = _TRANSPOSED_SLAB_VALUES if abs(strides[box, 3]) == 1 else _SLAB_VALUES
+            first_target, channel_stride, _ = three_at(strides, 5 * box)
+            steps = three_at(strides, 5 * box + 2)
+            slab_values = _TRANSPOSED_SLAB_VALUES if abs(steps[1]) == 1 else _SLAB_VALUES
             slab_rows = max(slab_values // most_columns, _ROW_STEP) // _ROW_STEP * _ROW_STEP
             band_rows = min(max(slab_rows, height) // height * height, most_rows)
             slab_bytes = slab_rows * most_columns * FLOAT_BYTES
@@ -113,18 +117,12 @@ def gather(
                 pieces = np.empty(most_pieces, PIECE)
             conversions = (coefficients[number], bounds, window_converter)
             slabs = (scratch, slab_rows, slab_bytes)
-            origin = _triple(origins[box])
-            if not _gather_box(
-                request, chunk, origin, band_rows, pieces, filler, conversions, slabs, strides[box], out
-            ):
+            layout = (first_target, channel_stride, steps)
+            origin = three_at(origins, 3 * box)
+            if not _gather_box(request, chunk, origin, band_rows, pieces, filler, conversions, slabs, layout, out):
                 return number
     finish_streaming()
     return -1
-
-
-@inner
-def _triple(values: Integers) -> Triple:
-    return values[0], values[1], values[2]
 
 
 @inner
@@ -143,25 +141,26 @@ def _gather_box(
     filler: Filler,
     conversions: tuple[Floats, tuple[float, float], int],
     slabs: tuple[NDArray[np.uint8], int, int],
-    strides: Integers,
+    layout: tuple[int, int, Triple],
     out: Destination,
 ) -> bool:
     """Write one box's share of a request. Returns False if the shard is damaged."""
     depth, height, width = chunk
-    start = _triple(request.start)
-    size = _triple(request.size)
-    shape = _triple(request.shape)
+    start = three_at(request.start, 0)
+    size = three_at(request.size, 0)
+    shape = three_at(request.shape, 0)
     corner = (origin[0] - start[0], origin[1] - start[1], origin[2] - start[2])
     zs = _overlap(corner[0], size[0], shape[0])
     ys = _overlap(corner[1], size[1], shape[1])
     xs = _overlap(corner[2], size[2], shape[2])
     if zs[0] >= zs[1] or ys[0] >= ys[1] or xs[0] >= xs[1]:
         return True
-    channel_stride = strides[1]
-    plane_stride, row_stride, column_stride = _triple(strides[2:])
+    first_target, channel_stride, (plane_stride, row_stride, column_stride) = layout
     # Where the region's first row would go in `out`, if that row were cut as the box's rows are.
-    region_target = strides[0] - corner[0] * plane_stride - corner[1] * row_stride + (xs[0] - corner[2]) * column_stride
-    span = _triple(request.span)
+    region_target = (
+        first_target - corner[0] * plane_stride - corner[1] * row_stride + (xs[0] - corner[2]) * column_stride
+    )
+    span = three_at(request.span, 0)
     grid = ((span[0] + depth - 1) // depth, (span[1] + height - 1) // height, (span[2] + width - 1) // width)
     _, reader, itemsize = filler
     plane_values = height * width
@@ -273,10 +272,7 @@ def _gather_plane(
         if window_converter:
             _fill_slab(pieces, count, source, filler, (0.0, 1.0, 0.0, -np.inf, np.inf), top, rows, width, as_stored)
         for window in range(len(coefficients)):
-            centre = coefficients[window, channel, 0]
-            gain = coefficients[window, channel, 1]
-            bias = coefficients[window, channel, 2]
-            conversion = (centre, gain, bias, bounds[0], bounds[1])
+            conversion = three_at(coefficients, 3 * (window * coefficients.shape[1] + channel)) + bounds
             target = plane_target + window * window_stride + top * row_stride
             address = out[2] + target * FLOAT_BYTES if lies_as_slab else slab
             if window_converter:
@@ -287,7 +283,7 @@ def _gather_plane(
                 place_rows(out[0], (out[2], slab, spare, out, rows, width, target, row_stride, column_stride))
 
 
-@inner
+@routine
 def _fill_slab(
     pieces: NDArray[Any],
     count: int,

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -31,18 +30,25 @@ def address_of(compiled: Any, pointed_to: Sequence[DTypeLike], others: tuple[Any
     pointers = [types.CPointer(numba_type(np.dtype(dtype))) for dtype in pointed_to]
     argument_types = (*pointers, *others)
     compiled.compile(argument_types)
-    return int(types.CompileResultWAP(compiled.overloads[argument_types]).__wrapper_address__())
+    result = compiled.overloads[argument_types]
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
 
 
 def caller(pointers: int, others: tuple[Any, ...], result: Any = types.none) -> Callable[..., Any]:
-    """Make the operation that calls a variant. It takes the address, and a tuple with pointers as integers."""
+    """Make the operation that calls a variant. It takes the address, and a tuple with pointers as integers.
+
+    It calls as numba's own functions do, which saves a wrapper. A variant raises nothing, so its status isn't checked.
+    """
+    passed_types = (types.voidptr,) * pointers + others
 
     def call(_: Any, address: Any, arguments: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
             values = cgutils.unpack_tuple(builder, given[1])
             values[:pointers] = [builder.inttoptr(value, cgutils.voidptr_t) for value in values[:pointers]]
-            function_type = ir.FunctionType(context.get_value_type(result), [value.type for value in values])
-            return builder.call(builder.inttoptr(given[0], function_type.as_pointer()), values)
+            function_type = context.call_conv.get_function_type(result, passed_types)
+            function = builder.inttoptr(given[0], function_type.as_pointer())
+            _, returned = context.call_conv.call_function(builder, function, result, passed_types, values)
+            return returned
 
         # numba converts the arguments to these types, or refuses to compile.
         argument_types = types.Tuple((types.intp,) * pointers + others)

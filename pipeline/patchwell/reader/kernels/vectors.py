@@ -282,3 +282,17 @@ def integers_at(_: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], _INT64.as_pointer())
 
     return types.CPointer(types.int64)(types.intp), build
+
+
+@_intrinsic
+def three_at(_: Any, values: Any, position: Any) -> Any:
+    """Read three neighbours from a contiguous array, as if it were flat. That compiles to far less than indexing."""
+    if values.layout != "C":
+        return None
+    triple = types.UniTuple(values.dtype, 3)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = builder.gep(context.make_array(values)(context, builder, arguments[0]).data, arguments[1:])
+        return builder.load(builder.bitcast(first, context.get_value_type(triple).as_pointer()))
+
+    return triple(values, types.intp), build
