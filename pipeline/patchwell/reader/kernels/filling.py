@@ -46,7 +46,10 @@ read_chunks = caller(0, _READING, int64)
 
 @cache
 def filler_for(stored: np.dtype[Any], precision: np.dtype[Any], is_mapped: bool = False) -> Filler:
-    """What it takes to convert values of a stored type, with arithmetic of some precision."""
+    """What it takes to convert values of a stored type, with arithmetic of some precision.
+
+    `is_mapped` promises that every request has an address, which saves compiling the reading of files.
+    """
     reader = 0 if is_mapped else address_of(_read_chunks, [], _READING)
     return converter_for(stored, precision), reader, stored.itemsize
 

@@ -50,6 +50,12 @@ READ_REQUEST = np.dtype(
 
 # The first position along an axis, and the one after the last.
 _Interval = tuple[int, int]
+# A request's coefficients, then the bounds and the converter for windows that `gather` was given.
+_Conversions = tuple[Floats, tuple[float, float], int]
+# The memory that starts with the slabs, and the rows and bytes of each.
+_Slabs = tuple[NDArray[np.uint8], int, int]
+# The address of a plane in a chunk that starts at 0, a chunk's width, and how many values ahead the next plane lies.
+_Plane = tuple[int, int, int]
 
 # With small slabs, reading and writing take turns so often that they overlap.
 _SLAB_VALUES = 1536
@@ -110,11 +116,13 @@ def gather(
             band_rows = min(max(slab_rows, height) // height * height, most_rows)
             slab_bytes = slab_rows * most_columns * FLOAT_BYTES
             most_pieces = (band_rows // height + 2) * (most_columns // width + 2)
-            needed = _SLABS * slab_bytes + (0 if request.address else most_pieces * depth * height * width * filler[2])
+            read_bytes = 0 if request.address else most_pieces * depth * height * width * filler[2]
+            needed = _SLABS * slab_bytes + read_bytes
             if len(scratch) < needed:
                 scratch = np.empty(needed, np.uint8)
             if len(pieces) < most_pieces:
                 pieces = np.empty(most_pieces, PIECE)
+
             conversions = (coefficients[number], bounds, window_converter)
             slabs = (scratch, slab_rows, slab_bytes)
             layout = (first_target, channel_stride, steps)
@@ -128,7 +136,7 @@ def gather(
 @inner
 def _overlap(first: int, size: int, extent: int) -> _Interval:
     """Return what a box shares with a region along one axis, counted from the region's first voxel."""
-    return first if first > 0 else 0, min(first + size, extent)
+    return max(first, 0), min(first + size, extent)
 
 
 @inner
@@ -139,8 +147,8 @@ def _gather_box(
     band_rows: int,
     pieces: NDArray[Any],
     filler: Filler,
-    conversions: tuple[Floats, tuple[float, float], int],
-    slabs: tuple[NDArray[np.uint8], int, int],
+    conversions: _Conversions,
+    slabs: _Slabs,
     layout: tuple[int, int, Triple],
     out: Destination,
 ) -> bool:
@@ -157,9 +165,8 @@ def _gather_box(
         return True
     first_target, channel_stride, (plane_stride, row_stride, column_stride) = layout
     # Where the region's first row would go in `out`, if that row were cut as the box's rows are.
-    region_target = (
-        first_target - corner[0] * plane_stride - corner[1] * row_stride + (xs[0] - corner[2]) * column_stride
-    )
+    region_target = first_target - corner[0] * plane_stride - corner[1] * row_stride
+    region_target += (xs[0] - corner[2]) * column_stride
     span = three_at(request.span, 0)
     grid = ((span[0] + depth - 1) // depth, (span[1] + height - 1) // height, (span[2] + width - 1) // width)
     _, reader, itemsize = filler
@@ -178,14 +185,14 @@ def _gather_box(
                 count = _find_pieces(request, chunk, grid, itemsize, channel, layer, (top, bottom), xs, pieces)
                 if count < 0:
                     return False
-                chunk_bytes = depth * plane_values * itemsize
-                if not request.address and read_chunks(
-                    reader, (request.file, pieces, count, chunk_bytes, chunks_address)
-                ):
+                if count == 0:
+                    continue
+                reading = (request.file, pieces, count, depth * plane_values * itemsize, chunks_address)
+                if not request.address and read_chunks(reader, reading) < 0:
                     return False
                 # After its last plane comes the next band's first, which a shard has one row of chunks further on.
                 to_next_band = (grid[2] * depth - (back - 1 - front)) * plane_values if bottom < ys[1] else 0
-                for z in range(front, back if count else front):
+                for z in range(front, back):
                     plane_address = chunks_address + (z - layer * depth) * plane_values * itemsize
                     source = (plane_address, width, plane_values if z < back - 1 else to_next_band)
                     plane_target = region_target + channel * channel_stride + z * plane_stride
@@ -247,11 +254,11 @@ def _find_pieces(
 def _gather_plane(
     pieces: NDArray[Any],
     count: int,
-    source: tuple[int, int, int],
+    source: _Plane,
     filler: Filler,
-    conversions: tuple[Floats, tuple[float, float], int],
+    conversions: _Conversions,
     channel: int,
-    slabs: tuple[NDArray[np.uint8], int, int],
+    slabs: _Slabs,
     placement: tuple[int, int, int, int],
     out: Destination,
 ) -> None:
@@ -287,7 +294,7 @@ def _gather_plane(
 def _fill_slab(
     pieces: NDArray[Any],
     count: int,
-    source: tuple[int, int, int],
+    source: _Plane,
     filler: Filler,
     conversion: Conversion,
     top: int,
@@ -295,11 +302,7 @@ def _fill_slab(
     width: int,
     slab: int,
 ) -> None:
-    """Convert some rows of the pieces to an address.
-
-    `source` has the address of their plane in a chunk that starts at 0, the width of a chunk, and how many values
-    further on the next plane to be read lies.
-    """
+    """Convert some rows of the pieces to an address."""
     plane_address, chunk_width, ahead = source
     converter, _, itemsize = filler
     for number in range(count):
