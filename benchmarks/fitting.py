@@ -164,7 +164,8 @@ def main():
     parser.add_argument("--plain", action="store_true", help="no batch normalisation")
     parser.add_argument("--mixed", action="store_true", help="bfloat16")
     options = parser.parse_args()
-    # It is on by default only on some processors. Without it, convolutions unfold their input: see docs/fitting.md.
+    # It is on by default only on some processors. Without it, convolutions unfold their input.
+    # See docs/reference/largest-fit.md.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # Without oneDNN, TensorFlow's default allocator keeps no statistics.
     os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"

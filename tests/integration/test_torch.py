@@ -319,7 +319,7 @@ def monai_transform():
 
 def torchio_transform():
     """The manual's own, made to move the image as it does the target."""
-    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/augmentation.md").read_text("utf-8")
     names = {}
     exec(re.search(r"import torch\nimport torchio.*?(?=print)", manual, re.DOTALL)[0], names)
     names["warp"] = names["tio"].RandomAffine(degrees=30, image_interpolation="nearest", default_pad_value=0)

@@ -1,0 +1,5 @@
+"""This page reads no files."""
+
+
+def write_inputs():
+    pass
