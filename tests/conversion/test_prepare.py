@@ -226,7 +226,7 @@ def test_a_stray_of_the_other_kind_is_skipped(tmp_path, out, rng, caplog, suffix
 )
 def test_a_damaged_part_is_rebuilt(raw, out, damage):
     first = pw.prepare(raw, out)
-    expected = first["TS_2"].read()
+    expected = pw.open(out)["TS_2"].read()  # It lets go of the shard, as Windows needs.
     damage(*shard_files(first["TS_2"]))
     second = pw.prepare(raw, out)
     assert [parts(second)[name] == path for name, path in parts(first).items()] == [False, True]

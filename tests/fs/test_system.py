@@ -75,7 +75,7 @@ def test_the_change_time_moves_although_the_old_time_is_put_back(file):
     time.sleep(0.05)  # A file system's clock ticks coarsely.
     file.write_bytes(AWKWARD)
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert system.change_time(file) != before
+    assert before < system.change_time(file) == pytest.approx(time.time_ns(), abs=60e9)
 
 
 def test_a_folder_in_place_of_a_file_is_called_one(tmp_path):

@@ -59,7 +59,7 @@ def allow_holes(descriptor: int) -> None:
 
 
 def change_time(path: str | Path, status: os.stat_result | None = None) -> int:
-    """Return a number that moves whenever a file is touched in any way, even if its old time is then put back.
+    """Return when a file was last touched in any way, in nanoseconds since 1970. This time can't be put back.
 
     `status` may save a system call, if the caller has just taken it.
     """

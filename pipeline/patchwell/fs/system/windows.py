@@ -32,6 +32,8 @@ _OPEN_SECONDS = 0.2
 _REPLACE_SECONDS = 10.0
 # Others can't even read the bytes that are locked, so the lock is on one far past the end.
 _LOCKED_BYTE = 2**30
+# Windows counts steps of 100 ns from 1601.
+_TICKS_BEFORE_1970 = 116_444_736 * 10**9
 
 
 def open_descriptor(path: str | Path, flags: int, mode: int) -> int:
@@ -85,7 +87,7 @@ def change_time(path: str | Path, status: os.stat_result | None = None) -> int:
     times = win32.FileBasicInfo()
     with win32.opened(path, win32.FILE_READ_ATTRIBUTES) as handle:
         win32.GetFileInformationByHandleEx(handle, win32.FILE_BASIC_INFO, ctypes.byref(times), ctypes.sizeof(times))
-    return int(times.ChangeTime)
+    return (int(times.ChangeTime) - _TICKS_BEFORE_1970) * 100
 
 
 def most_open_files() -> int | None:
