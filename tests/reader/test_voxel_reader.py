@@ -90,7 +90,7 @@ def test_the_kernel_stays_within_the_shard_whatever_its_index_says(lies, held, e
     surroundings = np.full(held + 20_000, POISON, np.uint16)
     values = surroundings[10_000 : 10_000 + held]
     values[:] = np.arange(1, held + 1)
-    conversion = filler_for(np.dtype("u2"), np.dtype("f8")), np.array([[[[0.0, 1.0, 0.0]]]]), (-np.inf, np.inf), False
+    conversion = filler_for(np.dtype("u2"), np.dtype("f8")), np.array([[[[0.0, 1.0, 0.0]]]]), (-np.inf, np.inf), 0
     results = []
     strides = OutputBuffer.on(np.empty((1, *size)), 1, size).strides
     with TemporaryFile() as file:

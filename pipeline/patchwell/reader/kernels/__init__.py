@@ -4,7 +4,8 @@ In reading order:
 
 - `gather`: from shards' chunks to a batch, in one pass through memory.
 - `filling`: converting a few rows of one plane. `slabs`: flipping, transposing and writing them.
-- `variants`: how those two are compiled for each type. `vectors`: the instructions that they are built from.
+- `variants`: how those two are compiled for each type. `casts`: those that change a number's type, also to half
+  precision. `vectors`: the instructions that they are built from.
 - `chunks`: finding the chunks that boxes touch, and decompressing them.
 - `rows`: reading a box from an uncompressed source that isn't mapped.
 - `counting`: the counts behind the patch index.
