@@ -365,7 +365,7 @@ class _Workers:
                 raise OptionError("a newer pass has taken over this loader's workers; two at once need two loaders")
 
 
-def _as_tensors(batch: dict[str, Any]) -> Any:
+def _as_tensors(batch: Any) -> Any:
     """Convert a batch without copying it. torch can't take a bfloat16 array, so that goes over as its bits."""
     image = batch["image"]
     if image.dtype.name == "bfloat16":

@@ -69,4 +69,4 @@ def _address_in(_: Any, pointer: Any) -> Any:
     return types.intp(pointer), build
 
 
-address_in: Callable[[Any], int] = intrinsic(_address_in)
+address_in: Callable[..., int] = intrinsic(_address_in)

@@ -23,7 +23,8 @@ def checked_image_dtype(given: Any) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes  # NumPy has no such type. This is the one that JAX, TensorFlow and Keras use.
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     if name not in ("float32", "float16"):
         raise OptionError(f"image_dtype={shown(given)}: expected 'float32', 'float16' or 'bfloat16'")
     return np.dtype(name)
