@@ -104,11 +104,11 @@ def format_suffix(name: str) -> str:
 
 
 def _longest_suffix(name: str, known: Mapping[str, ImageFormat]) -> str:
-    _, *endings = name.lower().rsplit(".", 2)
-    for first in range(len(endings)):
-        suffix = "." + ".".join(endings[first:])
-        if suffix in known:
-            return suffix
+    pieces = name.lower().rsplit(".", 2)
+    if len(pieces) == 3 and (suffix := f".{pieces[1]}.{pieces[2]}") in known:
+        return suffix
+    if len(pieces) > 1 and (suffix := f".{pieces[-1]}") in known:
+        return suffix
     return ""
 
 

@@ -61,7 +61,7 @@ def status_time(path: Location) -> int:
     """Return when a local file was last touched in any way. It is 0 at a URL, and for a file that has gone."""
     if is_local(path):
         try:
-            return system.change_time(path)
+            return system.change_time(path, path.stat())
         except OSError:
             with reaching(path), unless_passing(OSError):
                 raise
