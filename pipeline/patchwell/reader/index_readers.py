@@ -42,7 +42,7 @@ class CodeReader:
         self._boxes = StoredBoxes(part, number)
 
     def class_ids(self, row: int, box: Box) -> NDArray[np.int32]:
-        (codes,) = self._part.storage.arranged(self._boxes.chunks(range(row, row + 1), box), box.shape)
+        codes = np.asarray(self._part.storage.arranged(self._boxes.chunks(range(row, row + 1), box), box.shape)[0])
         table = self._part.code_table(row)
         return codes.astype(np.int32) if table is None else table.class_ids.take(codes, mode="clip")
 
@@ -54,7 +54,7 @@ class CodeReader:
         marks = codes >= np.minimum(first_codes, greatest).astype(codes.dtype)[..., None]
         marks[first_codes > greatest] = False
         marks[self._are_dark[some]] ^= True
-        in_any_channel = marks.any(axis=1) if marks.shape[1] > 1 else marks
+        in_any_channel = np.asarray(marks.any(axis=1)) if marks.shape[1] > 1 else marks
         return self._part.storage.arranged(in_any_channel, box.shape)
 
     @lazy_property

@@ -79,7 +79,7 @@ def _states(sources: list[Source]) -> dict[int, _State | None]:
 def _state(file: Found, stamper: Stamper, has_neighbours: bool) -> _State | None:
     path, members, without = file.stamped
     with reaching(path), unless_passing(OSError):
-        if status := plain_status(path):
+        if is_local(path) and (status := plain_status(path)):
             return _State(stamper.of_plain_file(path, status).digest, system.change_time(path, status))
         if has_neighbours and not is_local(path):
             path.parent.is_dir()  # From here on, one listing answers for the whole folder.

@@ -17,7 +17,7 @@ from patchwell.core.compiled import kernel
 from patchwell.core.quantiles import GAUSSIAN_HALF_WIDTH, HEAVY_SHARE
 
 # The lower ends of fifty halves of the values, and then their upper ends.
-_HALVES = np.arange(100) + 0.5
+_HALVES = np.arange(0.5, 100, dtype=np.float64)
 _LEAST_BULK = 100
 # A search passes over so many runs at a time before it looks at each.
 _LEAP = 16

@@ -173,7 +173,7 @@ def _sum_cells(
 
 
 @routine
-def _add(class_id: int, voxels: int, tally: Integers, seen: Integers, classes: int) -> int:
+def _add(class_id: int | np.int64, voxels: int, tally: Integers, seen: Integers, classes: int) -> int:
     """Add voxels to a class's tally. `classes` is how many are listed in `seen`, and the new number is returned."""
     seen[classes] = class_id
     is_new = tally[class_id] == 0
