@@ -103,7 +103,7 @@ def _states(paths: list[Path], passed_over: str) -> Iterator[str]:
         is_folder = stat.S_ISDIR(status.st_mode)
         place = os.path.realpath(path) if may_be_link or is_folder else ""
         if not is_folder:
-            if max(status.st_mtime, status.st_ctime) > latest_allowed:
+            if status.st_mtime > latest_allowed:
                 raise _NoSurveyError
             touched = system.change_time(path, status)
             yield f"{path}\0{place}\0{status.st_ino} {status.st_size} {status.st_mtime_ns} {touched}\0"
