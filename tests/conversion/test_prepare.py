@@ -19,7 +19,7 @@ from patchwell.store.root import sole_writer
 from support.datasets import shard_files, snapshot
 from support.inputs import noise, write_mrc, write_ome_zarr, write_zarr
 from support.processes import run_python
-from support.systems import IS_WINDOWS, needs_fork, needs_links
+from support.systems import IS_WINDOWS, needs_fork, needs_links, not_on_windows
 
 
 @pytest.fixture
@@ -300,6 +300,7 @@ def test_publishing_is_atomic_under_kill(raw, out, tmp_path, rng, first_run):
         assert len(list((copy / "parts").glob("TS*"))) == 3
 
 
+@not_on_windows("has no limit on a file's size to set")
 def test_a_disk_that_takes_no_more_leaves_the_old_version(raw, out, rng):
     version = pw.prepare(raw, out).version
     write_mrc(raw / "TS_3.mrc", noise(rng))

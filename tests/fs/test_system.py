@@ -2,6 +2,9 @@
 
 import multiprocessing
 import os
+import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +17,7 @@ from patchwell.fs import files, system
 from patchwell.fs.mapping import map_file
 from patchwell.fs.open_files import OpenFile
 from patchwell.fs.system.kernel_calls import file_length, pread
+from patchwell.fs.system.processes import start_shielded
 from patchwell.store.locks import locked
 from patchwell.stream.epoch import SharedEpoch
 from support.processes import serve_epoch
@@ -116,3 +120,20 @@ def test_a_large_file_is_whole_although_the_disk_starts_early(tmp_path, monkeypa
     file.close()
     assert files.children(tmp_path) == ["new"]
     assert files.read_file(tmp_path / "new") == AWKWARD * 5
+
+
+def test_a_shielded_child_takes_over_a_listener_and_ends_with_its_input():
+    script = (
+        "from patchwell.fs.system import processes\n"
+        "with processes.parents_listener() as listener:\n"
+        "    print(listener.getsockname()[1], flush=True)\n"
+        "    processes.wait_until_input_closes()"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        child = start_shielded([sys.executable, "-c", script], listener, [], **pipes)
+    with child:
+        assert int(child.stdout.readline()) == port
+        assert child.poll() is None
+    assert child.returncode == 0
