@@ -187,6 +187,14 @@ def demo(
     run_demo(absolute_path(folder), typer.echo)
 
 
+@app.command("compile")
+def compile_kernels() -> None:
+    """Compile the hot loops now, so that no job waits for them. For container images."""
+    from patchwell_flows.cli.compiling import fill_cache
+
+    fill_cache(typer.echo)
+
+
 def _source_and_output(paths: Sequence[str]) -> tuple[str | Sequence[str], str]:
     *sources, output = paths
     if not sources:
