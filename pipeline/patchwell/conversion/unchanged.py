@@ -103,9 +103,9 @@ def _states(paths: list[Path], passed_over: str) -> Iterator[str]:
         is_folder = stat.S_ISDIR(status.st_mode)
         place = os.path.realpath(path) if may_be_link or is_folder else ""
         if not is_folder:
-            if status.st_mtime > latest_allowed:
-                raise _NoSurveyError
             touched = system.change_time(path, status)
+            if max(status.st_mtime, touched / 1e9) > latest_allowed:
+                raise _NoSurveyError
             yield f"{path}\0{place}\0{status.st_ino} {status.st_size} {status.st_mtime_ns} {touched}\0"
         elif place != passed_over:
             if place in visited:  # A link may lead back up the tree.
