@@ -24,9 +24,6 @@ Function = TypeVar("Function", bound=Callable[..., object])
 # A sum is kept in so many parts. That lets its loop vectorise, in an order that is the same on every processor.
 LANES = 256
 
-# numba compiles a kernel again for each literal number that another kernel passes to it, unless it goes through this.
-not_literal: Callable[[Any], int] = cast(Any, np.int64)
-
 _OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _cache_files: list[Path | None] = []
@@ -48,7 +45,7 @@ def short_kernel(function: Function) -> Function:
 
 def variant(function: Function) -> Function:
     """A part of a kernel that is called by its address, as `reader.kernels.variants` explains. It makes no array."""
-    return _cached(function, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=False)
+    return _cached(function, _nrt=False, no_cpython_wrapper=True)
 
 
 def _cached(function: Function, **options: Any) -> Function:
