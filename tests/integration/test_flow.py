@@ -41,6 +41,7 @@ from prefect.settings import (
 from prefect.testing.cli import CycloptsCliRunner
 
 import patchwell as pw
+from manual.running import run_page
 from patchwell.config.options import OPTION_FIELDS
 from patchwell.conversion.converting.blocks import Blocks
 from patchwell.errors import BusyError, UnsettledError
@@ -53,7 +54,6 @@ from patchwell_flows.server.local_server import local_server
 from support.command import call_command
 from support.datasets import shard_files
 from support.inputs import noise, write_mrc
-from support.manual import run_page
 from support.processes import run_command
 from support.servers import SECRET_KEY, listens, running, wait_for
 from support.serving import assert_stopped, environment, serve
@@ -196,7 +196,8 @@ def chat(monkeypatch):
 def test_the_manuals_automations_act_once_on_all_that_is_new(served, api, chat, tmp_path, monkeypatch, rng):
     monkeypatch.chdir(tmp_path)
     training = served.ask("deployments/", name="gpu", flow_id=served.ask("flows/", name="train")["id"])["id"]
-    assert run_page("docs/operating.md")["report"]["patch"] == (64, 64, 64)
+    run_page("docs/how-to/schedules.md")
+    run_page("docs/reference/deployments.md")
     output = tmp_path / "tomograms.zarr"
     versions = []
 

@@ -1,0 +1,13 @@
+"""Simulated tomograms with their picks."""
+
+from pathlib import Path
+
+from patchwell_flows.cli.simulation import simulate_tomograms
+
+
+def write_inputs():
+    simulate_tomograms(Path("tomograms"), 2, (32, 64, 64)).rename("picks.csv")
+
+
+def check(names):
+    assert names["coordinates"].shape == (Path("picks.csv").read_text().count("simulated_1"), 3)
