@@ -59,10 +59,11 @@ def test_several_sources_come_from_the_arguments_or_a_recipe(tmp_path):
 
 
 def test_info(folder):
-    (folder / "raw/simulated_2.mrc").rename(folder / "raw/\x1b[31m[red].mrc")
+    # This one character starts a terminal's command as ESC [ does, and Windows allows it in a name.
+    (folder / "raw/simulated_2.mrc").rename(folder / "raw/\x9b31m[red].mrc")
     dataset = pw.prepare(folder / "raw", folder / "out")
     text = call_command("info", folder / "out").stdout
-    for fact in (dataset.version, "simulated_1", "10 angstrom", f"std {dataset.stats.std[0]:.6g}", r"\x1b[31m[red]"):
+    for fact in (dataset.version, "simulated_1", "10 angstrom", f"std {dataset.stats.std[0]:.6g}", r"\x9b31m[red]"):
         assert fact in text
     summary = json.loads(call_command("info", folder / "out", "--json").stdout)
     assert summary["mean"] == dataset.stats.mean.tolist()
@@ -172,7 +173,7 @@ def test_a_dry_run_reads_headers_alone_and_foresees_the_size(tmp_path, rng):
     (tmp_path / "raw/c.npy").touch()
     run = call_command(*arguments, "--dry-run", "--json", cwd=tmp_path)
     found = json.loads(run.stdout)
-    assert (run.returncode, found["faults"]) == (1, [f"{tmp_path}/raw/c.npy: the file is empty"])
+    assert (run.returncode, found["faults"]) == (1, [f"{tmp_path / 'raw/c.npy'}: the file is empty"])
     report = json.loads(call_command(*arguments, "--on-error", "skip", "--json", cwd=tmp_path).stdout)
     figures = 2 * 250  # Foreseen too, but no part of the shards that the report counts.
     assert report["stored_bytes"] + figures == pytest.approx(found["expected_bytes"], rel=0.01)
