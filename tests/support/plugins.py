@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from manual.running import blocks_of
 from patchwell.formats import registry
-from support.manual import blocks_of
 
 
 def install_the_manuals_plugin(folder):
     """With pip and without a network. Returns the folder to put on the path."""
-    blocks = dict(blocks_of("docs/plugins.md"))
     (folder / "project").mkdir()
-    (folder / "project/patchwell_spider.py").write_text(blocks["python"])
-    (folder / "project/pyproject.toml").write_text(blocks["ini"])
+    for block in blocks_of("docs/how-to/reader-plugin.md"):
+        if block.file_name:
+            (folder / "project" / block.file_name).write_text(block.text, "utf-8")
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", *offline]
     subprocess.run([*pip, "--target", folder / "site", folder / "project"], check=True)
