@@ -1,0 +1,5 @@
+"""Installing needs no data."""
+
+
+def write_inputs():
+    pass
