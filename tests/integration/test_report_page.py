@@ -1,10 +1,7 @@
 """The page that `patchwell report` writes, as headless Chromium shows it."""
 
-import shutil
-
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import patchwell as pw
 from support.inputs import noise, write_mrc
@@ -15,20 +12,6 @@ from support.troubled import HOSTILE, prepare_troubled
 @pytest.fixture(scope="module")
 def troubled(tmp_path_factory):
     return prepare_troubled(tmp_path_factory.mktemp("troubled"))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not program:
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        quiet = [
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--host-resolver-rules=MAP * ~NOTFOUND",
-        ]
-        yield playwright.chromium.launch(executable_path=program, args=quiet)
 
 
 @pytest.mark.parametrize("width", [1280, 390])
