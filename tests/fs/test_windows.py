@@ -140,6 +140,14 @@ def test_backslashes_and_drives_in_options():
     assert without_local_scheme("file:///C:/data") == "C:/data"
 
 
+@pytest.mark.parametrize(
+    ("is_windows", "line"), [(True, "$env:URL = 'it''s $5'; run"), (False, """URL='it'"'"'s $5' run""")]
+)
+def test_a_variable_is_set_as_the_shell_wants_it(monkeypatch, is_windows, line):
+    monkeypatch.setattr(names, "IS_WINDOWS", is_windows)
+    assert names.with_variable("run", "URL", "it's $5") == line
+
+
 @only_on_windows
 def test_every_spelling_of_a_path_is_the_same_place(tmp_path):
     forward = tmp_path.as_posix()

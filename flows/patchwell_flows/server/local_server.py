@@ -117,7 +117,8 @@ def _listen(port: int | None) -> socket.socket:
     except OSError as error:
         if port is None:
             return _listen(0)
-        cause = os.strerror(error.errno or 0)
+        # Python adds the address to the cause. `os.strerror` doesn't know the numbers of Windows' sockets.
+        cause = str(error.strerror).partition(" (while")[0]
         raise PatchwellError(f"port {port} can't be used ({cause}); choose another with --port") from None
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shlex
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -17,6 +16,7 @@ from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settin
 
 from patchwell.config.recipes import Recipe
 from patchwell.errors import OptionError, PatchwellError, printable
+from patchwell.fs.system import names
 from patchwell.fs.system.processes import STOP_SIGNALS, shield_children
 from patchwell_flows.display import aligned
 from patchwell_flows.server.deployments import MANUAL, Offer, offers
@@ -124,14 +124,24 @@ def _welcome_text(offered: Sequence[Offer], is_configured: bool) -> str:
     api = without_password(str(settings.api.url))
     # Another terminal has the profile, but not this one's environment.
     api_is_in_profile = is_configured and "PREFECT_API_URL" not in os.environ
-    setting = "" if api_is_in_profile else f"PREFECT_API_URL={shlex.quote(api)} "
-    parameters = """-p source="$PWD/raw" -p output="$PWD/data.zarr" -p options='{"patch": 96}'"""
+    command = _example_command()
+    if not api_is_in_profile:
+        command = names.with_variable(command, "PREFECT_API_URL", api)
     lines = [
         f"Prefect UI: {without_password(settings.ui_url or api)}",
         "Serving:",
         *aligned([(offer.deployment.full_name, offer.when) for offer in offered]),
-        "Start a run from another terminal:",
-        f"  {setting}prefect deployment run prepare-dataset/{MANUAL} {parameters} --watch",
+        f"Start a run from another terminal{', in PowerShell' if names.IS_WINDOWS else ''}:",
+        f"  {command}",
         "Ctrl-C stops serving.",
     ]
     return printable("\n".join(lines))
+
+
+def _example_command() -> str:
+    """Return a command that starts a run. A POSIX shell and PowerShell read its quotes and `$PWD` alike."""
+    parameters = '-p "source=$PWD/raw" -p "output=$PWD/data.zarr"'
+    # The PowerShell that comes with Windows drops the double quotes within an argument, and JSON needs them.
+    if not names.IS_WINDOWS:
+        parameters += """ -p options='{"patch": 96}'"""
+    return f"prefect deployment run prepare-dataset/{MANUAL} {parameters} --watch"

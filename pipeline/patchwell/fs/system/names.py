@@ -1,4 +1,4 @@
-"""How paths are spelled on each system, and those that Windows can't have."""
+"""How paths and commands are spelled on each system, and the paths that Windows can't have."""
 
 import re
 import shlex
@@ -39,6 +39,14 @@ def path_of_file_url(rest: str) -> str:
 def command_line(arguments: Sequence[str]) -> str:
     """Quote some arguments as this system's shell takes them."""
     return subprocess.list2cmdline(arguments) if IS_WINDOWS else shlex.join(arguments)
+
+
+def with_variable(command: str, name: str, value: str) -> str:
+    """Return a line that runs a command with a variable in its environment. On Windows, it is for PowerShell."""
+    if IS_WINDOWS:
+        quoted = value.replace("'", "''")
+        return f"$env:{name} = '{quoted}'; {command}"
+    return f"{name}={shlex.quote(value)} {command}"
 
 
 def fault_of_name(name: str) -> str | None:
