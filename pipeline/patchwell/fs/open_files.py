@@ -19,8 +19,6 @@ _ANNOUNCED_READS = 32
 
 # Those of every `OpenFile`.
 _descriptors: set[int] = set()
-# By device and inode.
-_shared_files: "weakref.WeakValueDictionary[tuple[int, int], OpenFile]" = weakref.WeakValueDictionary()
 
 
 def refuse_special_file(mode: int) -> None:
@@ -53,11 +51,6 @@ class OpenFile:
         _descriptors.add(self.descriptor)
         # At exit, a daemon thread may still be reading.
         weakref.finalize(self, _close, self.descriptor).atexit = False
-
-    def shared(self) -> "OpenFile":
-        """Return the one `OpenFile` that stands for this file among all who ask, so that it takes one descriptor."""
-        status = os.fstat(self.descriptor)
-        return _shared_files.setdefault((status.st_dev, status.st_ino), self)
 
     def length(self) -> int:
         """Return its present size in bytes."""
