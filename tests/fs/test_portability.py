@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from llvmlite import binding
 from numba.extending import is_jitted
 
 import patchwell as pw
+from patchwell.fs import system
 from patchwell.fs.system.limits import usable_cores
 from patchwell.stream import epoch
 from support.inputs import noise, prepare_array
@@ -103,6 +105,9 @@ def test_the_job_is_done_with_only_the_calls_of_macos(tmp_path, rng, monkeypatch
     for module, names in linux_only.items():
         for name in names:
             monkeypatch.delattr(module, name, raising=False)
+    libc = system.posix._libc
+    monkeypatch.setattr(system.posix, "_libc", SimpleNamespace(mmap=libc.mmap, munmap=libc.munmap))
+    monkeypatch.setattr("patchwell.fs.local._WRITE_BEHIND_BYTES", 1)
     commands = []
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", lambda _, command: commands.append(command))
