@@ -27,10 +27,12 @@ test-integration: $(VENV)/.dev
 test-windows: $(VENV)/.runtime
 	.ci/windows $(WINDOWS) $(BIN)/python $(ARGS)
 
+# The second run of mypy sees Windows' forms of the system calls, which the first passes over.
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --follow-imports skip --cache-dir .mypy_cache/win32 pipeline/patchwell/fs/system
 	$(BIN)/lint-imports
 
 bench: $(PEERS)/.peers

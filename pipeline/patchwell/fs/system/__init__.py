@@ -7,7 +7,7 @@
 - `kernel_calls`: reading files from compiled code.
 - `limits`: the memory and the cores that the process may use.
 - `processes`: signals, and starting and stopping children.
-- `names`: how paths are spelled, and those that Windows can't have.
+- `names`: how paths and commands are spelled, and the paths that Windows can't have.
 - `globbing`: globs that match the same files everywhere.
 """
 
@@ -19,6 +19,7 @@ else:
     from patchwell.fs.system import posix as _system
 
 READ_FLAGS = _system.READ_FLAGS
+MAPPINGS_SHOW_WRITES = _system.MAPPINGS_SHOW_WRITES
 open_descriptor = _system.open_descriptor
 read_at = _system.read_at
 read_into = _system.read_into

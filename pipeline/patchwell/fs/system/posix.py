@@ -9,6 +9,7 @@ import fcntl
 import mmap
 import os
 import resource
+import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -19,8 +20,12 @@ from typing import IO, Any
 
 from patchwell.fs.failures import UnsupportedError
 
+assert sys.platform != "win32"  # Type checkers on Windows stop here.
+
 # The flags of `os.open` that read bytes as they are, and never wait for the other end of a named pipe.
 READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
+# Whether a file's mapping is sure to show what `write_at` has written since it was mapped.
+MAPPINGS_SHOW_WRITES = True
 
 # macOS refuses a read or a write of 2 GiB, where Linux cuts it short.
 _MOST_BYTES_AT_ONCE = 2**30

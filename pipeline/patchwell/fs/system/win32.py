@@ -55,7 +55,7 @@ def _checked(result: int | None, *_: object) -> int:
 
 
 def _declare(name: str, result: Any, *arguments: Any) -> Any:
-    function = kernel32[name]
+    function: Any = kernel32[name]
     function.restype = result
     function.argtypes = arguments
     function.errcheck = _checked

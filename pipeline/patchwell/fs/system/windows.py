@@ -23,6 +23,8 @@ assert sys.platform == "win32"  # Type checkers on other systems stop here.
 
 # Without O_BINARY, line ends are rewritten and the byte 26 ends the file.
 READ_FLAGS = os.O_RDONLY | os.O_BINARY
+# The documentation of `MapViewOfFile` says that a view needn't be coherent with `WriteFile`.
+MAPPINGS_SHOW_WRITES = False
 
 _MOST_BYTES_AT_ONCE = 2**30
 # That of the C runtime's table.
