@@ -126,6 +126,9 @@ def test_two_plugins_that_claim_a_suffix(tmp_path, raw):
         ({"headers": '[Header(Ones(), "zyx")]'}, "gives the axes 'zyx'"),
         ({"headers": '[Header(Ones(), "czyx", (1, 2, 3))]'}, "3 steps for 4 axes"),
         ({"headers": '[Header(Ones(), "czyx", unit="inch")]'}, "the unit 'inch'"),
+        ({"headers": '[Header(Ones(), "czyx").with_channel_names(["a", "b", "c"])]'}, "3 channel names for 2 channels"),
+        ({"headers": '[Header(Ones(), "nzyx").with_channel_names(["a", "b"])]'}, "2 channel names for 1 channel"),
+        ({"headers": '[Header(Ones()).with_channel_names(list("abcdef"))]'}, "6 channel names, and no axis"),
         ({"headers": "1 / 0"}, r"damaged or not Ones \(division by zero"),
         ({"after": ".T"}, r"read uint8 of shape \(5, 4, 3, 2\)"),
         ({"after": " / 2"}, "read float64"),
@@ -134,6 +137,11 @@ def test_two_plugins_that_claim_a_suffix(tmp_path, raw):
 def test_what_would_be_misread_is_a_bad_input(tmp_path, raw, plugin, cause):
     with on_path(add_plugin(tmp_path / "site", "lab", **plugin)), pytest.raises(pw.SourceError, match=cause):
         pw.prepare(raw / "b.one", tmp_path / "out")
+
+
+def test_channel_names_may_come_without_axes(tmp_path, raw):
+    with on_path(add_plugin(tmp_path / "site", "lab", headers='[Header(Ones()).with_channel_names(["t1", "t2"])]')):
+        assert only(raw / "b.one", axes="czyx").channel_names == ("t1", "t2")
 
 
 def test_the_optional_parts(tmp_path, raw):

@@ -1,5 +1,6 @@
 """The formats that installed packages add through the entry point group `patchwell.readers`."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from patchwell.core.messages import counted, dimensions
 from patchwell.core.units import ANGSTROMS, unit_named
 from patchwell.formats.arrays.regions import Region, region_shape
 from patchwell.formats.arrays.views import View
@@ -116,8 +118,24 @@ def _checked(header: Header, plugin: str) -> Header:
         raise UnreadableError(f"the plugin {plugin} gives {len(header.steps)} steps for {ndim} axes")
     if len(array.source_chunk) != ndim or min(array.source_chunk, default=1) < 1:
         raise UnreadableError(f"the plugin {plugin} gives a source_chunk of {array.source_chunk} for {ndim} axes")
+    _check_channel_names(header, array.shape, plugin)
     steps = tuple(None if step is None else float(step) for step in header.steps)
     return replace(header, array=array, steps=steps, unit=unit, warnings=tuple(header.warnings))
+
+
+def _check_channel_names(header: Header, shape: tuple[int, ...], plugin: str) -> None:
+    count = len(header.traits.channel_names)
+    if not count:
+        return
+    names = counted(count, "channel name")
+    if header.axes is None:
+        # The option `axes` may yet make channels of any axis, or of none.
+        if count not in (1, *shape):
+            raise UnreadableError(f"the plugin {plugin} gives {names}, and no axis of {dimensions(shape)} is that long")
+        return
+    channels = math.prod(length for axis, length in zip(header.axes, shape, strict=True) if axis == "c")
+    if count != channels:
+        raise UnreadableError(f"the plugin {plugin} gives {names} for {counted(channels, 'channel')}")
 
 
 @dataclass(frozen=True, slots=True)
