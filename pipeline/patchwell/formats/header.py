@@ -22,6 +22,10 @@ PIECE_BYTES = 8_000_000
 # The names of a picture's channels, by their number.
 COLOUR_NAMES = {2: ("grey", "alpha"), 3: ("red", "green", "blue"), 4: ("red", "green", "blue", "alpha")}
 
+# Warnings that several readers give.
+UNREAD_BYTES = "bytes after the data that the header describes were left unread"
+READ_AS_TIME = "its fourth axis was read as time, each point an item; pass axes=czyx if it holds channels"
+
 _AXIS_LETTERS = {"z": "z", "y": "y", "x": "x", "c": "c", "channel": "c", "t": "t", "time": "t", "n": "n"}
 
 
@@ -130,6 +134,13 @@ class Header:
     def with_channel_names(self, names: Sequence[str]) -> "Header":
         """Return this header with a name for each channel, by which the option `channels` can choose."""
         return replace(self, traits=replace(self.traits, channel_names=stated_names(names)))
+
+
+def coarser_header(full: Header, array: BlockArray) -> Header:
+    """Describe a level of a pyramid. Its voxel size follows from its shape, since few formats state it."""
+    factors = Level.between(full.array.shape, array.shape).factors
+    steps = tuple(step and step * factor for step, factor in zip(full.steps, factors, strict=False))
+    return replace(full, array=array, steps=steps)
 
 
 def world_transform(affine: NDArray[np.floating[Any]]) -> Transform | None:

@@ -20,7 +20,7 @@ from patchwell.core.units import convert
 from patchwell.errors import OptionError
 from patchwell.formats.arrays import compressed
 from patchwell.formats.arrays.raw import RawArray
-from patchwell.formats.header import Header, Traits, UnreadableError
+from patchwell.formats.header import UNREAD_BYTES, Header, Traits, UnreadableError
 from patchwell.formats.writing import ExportHeader, ValueSummary, Writer
 from patchwell.fs.paths import Location
 
@@ -57,7 +57,7 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     array = replace(parsed.array, compression=compression)
     warnings: tuple[str, ...] = ()
     if _trailing_bytes(array, has_map_id=bytes(fields["map"]).startswith(b"MAP")):
-        warnings = ("bytes after the data that the header describes were left unread",)
+        warnings = (UNREAD_BYTES,)
 
     axes = _axes(fields)
     steps = tuple(_step(fields, axis) for axis in axes)

@@ -160,6 +160,17 @@ class Stacked:
         return out
 
 
+def nested_stacks(
+    layers: Sequence[BlockArray], files: Sequence[str], leading_shape: Sequence[int], dtype: np.dtype[Any]
+) -> BlockArray:
+    """Stack arrays along several new axes, which they fill in C order. `files` names the file of each."""
+    for length in reversed(leading_shape):
+        groups = [slice(first, first + length) for first in range(0, len(layers), length)]
+        layers = [Stacked(tuple(layers[group]), tuple(files[group]), dtype) for group in groups]
+        files = files[::length]
+    return layers[0]
+
+
 class Composite(ABC):
     """An array that is worked out from several others, in a way that this module needn't know."""
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from patchwell.core.arrays import Floats
 from patchwell.core.messages import some
 from patchwell.core.space.transform import Transform
+from patchwell.core.units import SCANNER
 from patchwell.formats.arrays.regions import Region
 from patchwell.formats.arrays.views import Rescaled, Stacked, View
 from patchwell.formats.dicom.repeats import Regrouped, are_even, by_acquisition, split_repeats, stored_order
@@ -21,7 +22,7 @@ from patchwell.formats.header import COLOUR_NAMES, BlockArray, Header, Traits, U
 # The cosine of the angle between the normal and the line through the slices, below which they count as sheared.
 _LEAST_UNSHEARED_COSINE = 0.9998
 # DICOM counts to the left and posterior, and NIfTI to the right and anterior.
-_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_LPS_TO_RAS = np.diag([*SCANNER["lps"], 1.0])
 _NO_RESCALE = (1, 0)
 
 

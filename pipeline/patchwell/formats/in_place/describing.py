@@ -4,7 +4,7 @@ import math
 
 from patchwell.core.units import format_bytes
 from patchwell.formats.arrays.raw import RawArray
-from patchwell.formats.arrays.views import Stacked, View, with_leaves
+from patchwell.formats.arrays.views import View, nested_stacks, with_leaves
 from patchwell.formats.hdf5 import Hdf5Array
 from patchwell.formats.header import BlockArray, UnreadableError
 from patchwell.formats.in_place.trees import Description
@@ -23,11 +23,7 @@ def in_known_views(array: BlockArray) -> BlockArray:
 
 
 def _as_stacks(array: PlaneArray) -> BlockArray:
-    layers = array.planes
-    for length in reversed(array.leading_shape):
-        starts = range(0, len(layers), length)
-        layers = tuple(Stacked(layers[start : start + length], ("a plane",) * length, array.dtype) for start in starts)
-    return layers[0]
+    return nested_stacks(array.planes, ["a plane"] * len(array.planes), array.leading_shape, array.dtype)
 
 
 def describe_leaf(array: BlockArray) -> Description:

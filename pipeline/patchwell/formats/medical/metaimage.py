@@ -11,7 +11,7 @@ import numpy as np
 from patchwell.core.arrays import Floats
 from patchwell.core.units import ANGSTROMS, SCANNER, convert, unit_named
 from patchwell.formats.arrays import compressed
-from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError
+from patchwell.formats.header import READ_AS_TIME, BlockArray, Header, Traits, UnreadableError
 from patchwell.formats.image_format import ImageFormat
 from patchwell.formats.medical import voxel_files
 from patchwell.formats.medical.voxel_files import DataFiles, Storage
@@ -30,7 +30,6 @@ _BIG_ENDIAN = ("BinaryDataByteOrderMSB", "ElementByteOrderMSB")
 # Always the last field.
 _DATA_FILE = "ElementDataFile"
 _AXES = "xyzt"
-_READ_AS_TIME = "its fourth axis was read as time, each point an item; pass axes=czyx if it holds channels"
 
 _Fields = dict[str, str]
 
@@ -67,7 +66,7 @@ def read_headers(path: Location, key: str | None) -> list[Header]:
     if unit not in ANGSTROMS:
         # ITK writes no unit, and means millimetres.
         unit = "mm"
-    axis_warnings = (_READ_AS_TIME,) if "t" in axes and shape[axes.index("t")] > 1 else ()
+    axis_warnings = (READ_AS_TIME,) if "t" in axes and shape[axes.index("t")] > 1 else ()
     header = Header(
         array, axes, steps, unit, warnings=warnings, traits=Traits(usual_unit="mm"), axis_warnings=axis_warnings
     )

@@ -14,7 +14,16 @@ from patchwell.core.units import ANGSTROMS, Spacing, convert
 from patchwell.formats.arrays import compressed
 from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.views import Rescaled
-from patchwell.formats.header import COLOUR_NAMES, BlockArray, Header, Traits, UnreadableError, shared, world_transform
+from patchwell.formats.header import (
+    COLOUR_NAMES,
+    READ_AS_TIME,
+    BlockArray,
+    Header,
+    Traits,
+    UnreadableError,
+    shared,
+    world_transform,
+)
 from patchwell.formats.writing import ExportHeader, Writer
 from patchwell.fs.paths import Location
 
@@ -29,7 +38,6 @@ _SCANNER_CODE = 1
 # The standard's order of axes, fastest first.
 _AXES = "xyztc??"
 _MOST_NIFTI_1_SIDE = 2**15 - 1
-_READ_AS_TIME = "its fourth axis was read as time, each point an item; pass axes=czyx if it holds channels"
 
 
 def read_headers(path: Location, key: str | None) -> list[Header]:
@@ -61,7 +69,7 @@ def stored_header(fields: Any, path: Location, data_start: int, compression: str
     stored.check_length()
 
     lengths = dict(zip(axes, shape, strict=True))
-    axis_warnings = (_READ_AS_TIME,) if lengths.get("t", 1) > 1 else ()
+    axis_warnings = (READ_AS_TIME,) if lengths.get("t", 1) > 1 else ()
     colours = COLOUR_NAMES[shape[-1]] if has_colours else ()
     traits = Traits(usual_unit="mm", channel_names=colours)
     return Header(stored, axes, steps, traits=traits, axis_warnings=axis_warnings)

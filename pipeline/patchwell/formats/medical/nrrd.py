@@ -9,7 +9,7 @@ import numpy as np
 from patchwell.core.arrays import Floats
 from patchwell.core.lazy import import_extra
 from patchwell.core.space.transform import Transform
-from patchwell.core.units import ANGSTROMS, convert, unit_named
+from patchwell.core.units import ANGSTROMS, SCANNER, convert, unit_named
 from patchwell.formats.arrays import compressed
 from patchwell.formats.header import Header, Traits, UnreadableError, world_transform
 from patchwell.formats.image_format import ImageFormat
@@ -32,7 +32,7 @@ _TYPE = re.compile(r"(?P<unsigned>unsigned|u)?(signed)?(?P<name>char|short|longl
 _C_TYPES = {"char": "int8", "short": "int16", "int": "int32", "longlong": "int64", "float": "f4", "double": "f8"}
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
 # What turns each anatomical space into NIfTI's, which counts to the right, anterior and superior.
-_SIGNS = {"ras": (1, 1, 1), "las": (-1, 1, 1), "lps": (-1, -1, 1)}
+_SIGNS = SCANNER | {"las": (-1, 1, 1)}
 
 Fields = Mapping[str, Any]
 

@@ -14,8 +14,8 @@ from patchwell.formats.arrays import compressed
 from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region, cut
 from patchwell.formats.arrays.text import TextArray
-from patchwell.formats.arrays.views import Composite, Stacked
-from patchwell.formats.header import BlockArray, UnreadableError
+from patchwell.formats.arrays.views import Composite, nested_stacks
+from patchwell.formats.header import UNREAD_BYTES, BlockArray, UnreadableError
 from patchwell.fs.paths import Location
 
 RAW = ""
@@ -151,12 +151,7 @@ def detached_array(
     if not 0 < outer_ndim < len(shape) or count != math.prod(shape[:outer_ndim]):
         raise UnreadableError(f"it names {count:,} data files, which doesn't suit its shape of {shape}")
     arrays = [in_file(name, shape[outer_ndim:]) for name in files.names]
-    names = files.names
-    for length in reversed(shape[:outer_ndim]):
-        groups = [slice(first, first + length) for first in range(0, len(arrays), length)]
-        arrays = [Stacked(tuple(arrays[group]), names[group], storage.dtype) for group in groups]
-        names = names[::length]
-    return arrays[0]
+    return nested_stacks(arrays, files.names, shape[:outer_ndim], storage.dtype)
 
 
 def unwatched_files(header: Location, files: DataFiles | None, detached_suffix: str) -> tuple[str, ...]:
@@ -169,7 +164,7 @@ def unwatched_files(header: Location, files: DataFiles | None, detached_suffix: 
 def unread_bytes(array: BlockArray) -> tuple[str, ...]:
     """Warn of bytes behind the voxels, since a header with the wrong type or sizes has no other sign."""
     if isinstance(array, RawArray) and not array.compression and array.path.stat().st_size > array.end + len("\r\n"):
-        return ("bytes after the data that the header describes were left unread",)
+        return (UNREAD_BYTES,)
     return ()
 
 

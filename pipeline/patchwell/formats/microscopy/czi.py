@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 from patchwell.core.lazy import import_extra
 from patchwell.core.space.geometry import ceil_div
 from patchwell.formats.arrays.regions import Region, region_shape
-from patchwell.formats.header import COLOUR_NAMES, Header, Traits, UnreadableError, stated_names
-from patchwell.formats.tiff.spacing import coarser_header
+from patchwell.formats.header import COLOUR_NAMES, Header, Traits, UnreadableError, coarser_header, stated_names
 from patchwell.fs.paths import Location, is_local
 
 _PLANE_DIMENSIONS = "TCZ"

@@ -24,9 +24,9 @@ from patchwell.errors import is_passing
 from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region, region_shape
 from patchwell.formats.arrays.views import Composite, leaves
-from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError, stated_names
+from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError, coarser_header, stated_names
 from patchwell.formats.tiff.pages import check_page_chain, colour_names, open_tiff, paged_array
-from patchwell.formats.tiff.spacing import coarser_header, ome_spacing
+from patchwell.formats.tiff.spacing import ome_spacing
 from patchwell.fs.fingerprint import fingerprint
 from patchwell.fs.paths import Location
 
@@ -192,7 +192,7 @@ class FileSet:
 
 def file_set_of(path: Location, tiff: Any) -> FileSet | None:
     """Return the set that a file belongs to. It is None for a file that stands alone, or whose XML is missing."""
-    root = _own_xml(tiff)
+    root = own_xml(tiff)
     if root is None:
         return None
     pointer = root.find("{*}BinaryOnly")
@@ -216,7 +216,7 @@ def plane_files_of(header: Header) -> list[str]:
 
 def metadata_file_of(tiff: Any) -> str | None:
     """Name the file that this one leaves its XML to, if it does."""
-    root = _own_xml(tiff)
+    root = own_xml(tiff)
     pointer = None if root is None else root.find("{*}BinaryOnly")
     return None if pointer is None else pointer.get("MetadataFile")
 
@@ -226,7 +226,8 @@ def ome_channel_names(pixels: Element) -> tuple[str, ...]:
     return stated_names([channel.get("Name") for channel in pixels.iterfind("{*}Channel")])
 
 
-def _own_xml(tiff: Any) -> Element | None:
+def own_xml(tiff: Any) -> Element | None:
+    """Parse the OME metadata in the file itself. It is None if there is none, or it is malformed."""
     with suppress(ElementTree.ParseError):  # tifffile then goes by the pages alone.
         return ElementTree.fromstring(tiff.ome_metadata) if tiff.is_ome else None
     return None
@@ -238,7 +239,7 @@ def _held_in(holder: Location, digest: int) -> FileSet:
     if holder.name.lower().endswith((".ome", ".xml")):
         return FileSet(holder, ElementTree.fromstring(holder.read_bytes()))
     with open_tiff(holder) as tiff:
-        root = _own_xml(tiff)
+        root = own_xml(tiff)
     if root is None:
         raise UnreadableError(f"its metadata file {holder.name} has no OME metadata")
     return FileSet(holder, root)

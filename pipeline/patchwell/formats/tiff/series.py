@@ -5,17 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 
 from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.views import Rescaled
-from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError
-from patchwell.formats.tiff.file_sets import file_set_of, metadata_file_of, ome_channel_names
+from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError, coarser_header
+from patchwell.formats.tiff.file_sets import file_set_of, metadata_file_of, ome_channel_names, own_xml
 from patchwell.formats.tiff.pages import check_page_chain, colour_names, open_tiff, paged_array
 from patchwell.formats.tiff.slides import SLIDE_SUFFIXES, Scan, is_photo, scans_of
-from patchwell.formats.tiff.spacing import coarser_header, ome_pixels, tiff_spacing
+from patchwell.formats.tiff.spacing import ome_pixels, tiff_spacing
 from patchwell.fs.paths import Location
 
 SUFFIXES = (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".tf8", *SLIDE_SUFFIXES)
@@ -121,11 +120,8 @@ def _traits(tiff: Any, series: Any, number: int) -> Traits:
 
 def _check_ome_planes(tiff: Any) -> None:
     """Refuse absurd numbers of planes before tifffile makes a list with an entry for each."""
-    if not tiff.is_ome:
-        return
-    try:
-        root = ElementTree.fromstring(tiff.ome_metadata)
-    except ElementTree.ParseError:  # tifffile then goes by the pages alone.
+    root = own_xml(tiff)
+    if root is None:
         return
     planes = 0
     for pixels in root.iterfind(".//{*}Pixels"):

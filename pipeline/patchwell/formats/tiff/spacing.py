@@ -1,14 +1,11 @@
 """The voxel size in a TIFF's OME or ImageJ metadata. Plain resolution tags only hold print sizes."""
 
 import re
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 from xml.etree import ElementTree
 
-from patchwell.core.space.levels import Level
 from patchwell.core.units import ANGSTROMS, convert, unit_named
-from patchwell.formats.header import BlockArray, Header
 
 # The step along each axis of an array, and the unit of all.
 Steps = tuple[tuple[float | None, ...], str | None]
@@ -29,13 +26,6 @@ def tiff_spacing(tiff: Any, series: Any, number: int) -> Steps:
 def ome_spacing(pixels: ElementTree.Element, axes: str) -> Steps:
     """As `tiff_spacing`, for the image that this element describes."""
     return _steps(_ome_lengths(pixels), axes)
-
-
-def coarser_header(full: Header, array: BlockArray) -> Header:
-    """Describe a level of a pyramid. TIFF states no voxel size for one, so that follows from its shape."""
-    factors = Level.between(full.array.shape, array.shape).factors
-    steps = tuple(step and step * factor for step, factor in zip(full.steps, factors, strict=False))
-    return replace(full, array=array, steps=steps)
 
 
 def _steps(stated: _Lengths, axes: str) -> Steps:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,11 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.space.geometry import ceil_div
-from patchwell.core.space.levels import Level
 from patchwell.core.space.placement import ZarrTerms
 from patchwell.core.units import ANGSTROMS, convert, unit_named
 from patchwell.formats.arrays.regions import Region, cut, piece_shape, region_shape, region_start, relative_to
-from patchwell.formats.header import PIECE_BYTES, Header, Traits, UnreadableError, axis_letters, stated_names
+from patchwell.formats.header import (
+    PIECE_BYTES,
+    Header,
+    Traits,
+    UnreadableError,
+    axis_letters,
+    coarser_header,
+    stated_names,
+)
 from patchwell.formats.in_place.zarr_chunks import ZarrChunks, is_plain, read_metadata
 from patchwell.formats.tiff.slides import PHOTO_NAMES
 from patchwell.fs.failures import unless_passing
@@ -93,7 +101,7 @@ def image_header(path: Location) -> Header:
 def _with_levels(path: Location, node: dict[str, Any]) -> Header:
     full = _level_header(path, node, 0)
     numbers = range(1, len(_multiscales(node)[0]["datasets"]))
-    return replace(full, coarser=tuple(partial(_coarser_header, path, node, number, full) for number in numbers))
+    return replace(full, coarser=tuple(partial(_placed_level, path, node, number, full) for number in numbers))
 
 
 def _is_slide_photo(path: Location) -> bool:
@@ -110,7 +118,7 @@ def _is_slide_photo(path: Location) -> bool:
     return False
 
 
-def _coarser_header(path: Location, node: dict[str, Any], number: int, full: Header) -> Header:
+def _placed_level(path: Location, node: dict[str, Any], number: int, full: Header) -> Header:
     """Describe a level. Some writers give all levels one scale, and then the shapes tell its voxel size."""
     header = _level_header(path, node, number)
     # An item is placed by way of the full resolution.
@@ -120,9 +128,7 @@ def _coarser_header(path: Location, node: dict[str, Any], number: int, full: Hea
         raise UnreadableError(f"its level {number} is of shape {shape}, which is no level of {full.array.shape}")
     if full.steps and header.steps != full.steps:
         return header
-    factors = Level.between(full.array.shape, shape).factors
-    steps = tuple(step and step * factor for step, factor in zip(full.steps, factors, strict=False))
-    return replace(header, steps=steps)
+    return replace(header, steps=coarser_header(full, header.array).steps)
 
 
 def _level_header(path: Location, node: dict[str, Any], number: int) -> Header:
@@ -174,12 +180,17 @@ def _channel_names(node: dict[str, Any]) -> tuple[str, ...]:
     return ()
 
 
-def _spacing(axes: list[Any], level: Any, image: Any) -> tuple[tuple[float | None, ...], str | None]:
-    """Return the step along each axis, and the unit of all. Both the level and the whole image may have a scale."""
-    scale = np.ones(len(axes))
+def _transformations(level: Any, image: Any) -> Iterator[Any]:
+    """Yield a level's scales and translations, and then those of the whole image."""
     for holder in (level, image):
-        for transformation in holder.get("coordinateTransformations") or []:
-            scale *= transformation.get("scale", 1)
+        yield from holder.get("coordinateTransformations") or []
+
+
+def _spacing(axes: list[Any], level: Any, image: Any) -> tuple[tuple[float | None, ...], str | None]:
+    """Return the step along each axis, and the unit of all."""
+    scale = np.ones(len(axes))
+    for transformation in _transformations(level, image):
+        scale *= transformation.get("scale", 1)
     units = [unit_named(axis.get("unit") or "") or "" for axis in axes]
     length_units = [unit for unit in units if unit in ANGSTROMS]
     if not length_units:
@@ -196,16 +207,15 @@ def _spacing(axes: list[Any], level: Any, image: Any) -> tuple[tuple[float | Non
 
 
 def _terms(names: list[Any], level: Any, image: Any) -> ZarrTerms | None:
-    """Return where the first voxel lies, unless that is 0. The image's transformations follow the level's."""
+    """Return where the first voxel lies, unless that is 0."""
     scale = np.ones(len(names))
     shift = np.zeros(len(names))
     with np.errstate(all="ignore"):
-        for holder in (level, image):
-            for transformation in holder.get("coordinateTransformations") or []:
-                scale *= transformation.get("scale", 1)
-                shift *= transformation.get("scale", 1)
-                with suppress(TypeError, ValueError):  # The voxels can be used without it.
-                    shift += transformation.get("translation", 0)
+        for transformation in _transformations(level, image):
+            scale *= transformation.get("scale", 1)
+            shift *= transformation.get("scale", 1)
+            with suppress(TypeError, ValueError):  # The voxels can be used without it.
+                shift += transformation.get("translation", 0)
         by_axis = dict(zip(axis_letters(names) or "", (shift / scale).tolist(), strict=False))
     start = tuple(by_axis.get(axis, 0.0) for axis in "zyx")
     return ZarrTerms(start) if any(start) and np.isfinite(start).all() else None
