@@ -1,6 +1,9 @@
-"""What is put off until its first use: cached properties and optional dependencies."""
+"""What is put off: cached properties, optional dependencies and garbage collection."""
 
 import functools
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -27,3 +30,15 @@ def import_extra(module: str, extra: str) -> Any:
         return import_module(module)
     except ImportError:
         raise MissingExtraError(f"it needs {module}: pip install 'patchwell[{extra}]'") from None
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Put off garbage collection in the whole process. The first thread to leave turns it back on for all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,6 +1,5 @@
 """Reading HDF5, with the axes and voxel sizes that Fiji and ilastik record."""
 
-import gc
 import json
 import math
 import threading
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchwell.core.lazy import import_extra
+from patchwell.core.lazy import collector_paused, import_extra
 from patchwell.core.space.geometry import ceil_div
 from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region
@@ -95,14 +94,8 @@ def _open(path: Location) -> Iterator[Any]:
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
     """Avoid a deadlock: h5py holds its lock while it waits for fsspec's thread, which needs it to free an object."""
-    with _COLLECTOR_LOCK:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
+    with _COLLECTOR_LOCK, collector_paused():
+        yield
 
 
 def _dataset_shapes(file: Any) -> dict[str, tuple[int, ...]]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from patchwell.core.space.geometry import triple
+from patchwell.core.space.geometry import spatial_sides, triple
 from patchwell.core.space.levels import Level
 from patchwell.formats.header import Header, UnreadableError
 from patchwell.sources.axes import Reading, axes_of
@@ -30,8 +30,7 @@ def at_level_of_items(header: Header, reading: Reading) -> Header:
     axes = axes_of(header, reading)
 
     def extent_of(level: Header) -> tuple[int, ...]:
-        lengths = dict(zip(axes, level.array.shape, strict=True))
-        return tuple(lengths.get(axis, 1) for axis in "zyx")
+        return spatial_sides(axes, level.array.shape)
 
     wanted = {extent for full_extent, extent in reading.level_extents if full_extent == extent_of(header)}
     if len(wanted) != 1:

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import gc
 import pickle
 import sys
 import threading
@@ -19,6 +18,7 @@ from typing import Any
 
 from cachetools import FIFOCache
 
+from patchwell.core.lazy import collector_paused
 from patchwell.core.progress import listen
 from patchwell.errors import DatasetError, OptionError, PatchwellError, is_passing
 from patchwell.fs.paths import Location
@@ -126,14 +126,8 @@ def guard_profiler() -> None:
     lock = threading.RLock()
 
     def current_frames_without_collecting() -> dict[int, FrameType]:
-        with lock:
-            was_enabled = gc.isenabled()
-            gc.disable()
-            try:
-                return current_frames()
-            finally:
-                if was_enabled:
-                    gc.enable()
+        with lock, collector_paused():
+            return current_frames()
 
     sys._current_frames = current_frames_without_collecting  # noqa: SLF001
 

@@ -16,6 +16,12 @@ def triple(values: Iterable[int], z: int = 1) -> Triple:
     return int(z), int(y), int(x)
 
 
+def spatial_sides(axes: str, sides: Sequence[int]) -> Triple:
+    """Pick z, y and x from an array's sides, given the letter of each axis. An axis that it lacks is 1 long."""
+    by_axis = dict(zip(axes, sides, strict=True))
+    return triple(by_axis.get(axis, 1) for axis in "zyx")
+
+
 def ceil_div(length: int, step: int) -> int:
     """How many steps it takes to cover `length`."""
     return -(-length // step)

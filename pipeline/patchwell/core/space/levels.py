@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from patchwell.core.arrays import Floats
-from patchwell.core.space.geometry import Box, triple
+from patchwell.core.space.geometry import Box, spatial_sides, triple
 from patchwell.core.space.transform import SourceGrid, Transform
 
 
@@ -26,9 +26,8 @@ class Level:
 
     def in_space(self, axes: str) -> "Level":
         """Keep the numbers of z, y and x, given the letter of each axis."""
-        lengths = dict(zip(axes, self.full_shape, strict=True))
         factors = dict(zip(axes, self.factors, strict=True))
-        return Level(tuple(lengths.get(axis, 1) for axis in "zyx"), tuple(factors.get(axis, 1.0) for axis in "zyx"))
+        return Level(spatial_sides(axes, self.full_shape), tuple(factors.get(axis, 1.0) for axis in "zyx"))
 
     @property
     def to_full(self) -> Transform:

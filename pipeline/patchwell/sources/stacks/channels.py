@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from patchwell.core.messages import dimensions, natural_order, some
-from patchwell.core.space.geometry import Triple, triple
+from patchwell.core.space.geometry import Triple, spatial_sides
 from patchwell.core.space.transform import Transform
 from patchwell.formats.arrays.views import Reoriented
 from patchwell.formats.header import Header, UnreadableError, stated_names
@@ -145,8 +145,7 @@ def joined_header(channels: Sequence[Channel], axes: str, spacing_is_given: bool
 
 
 def _extent(header: Header) -> Triple:
-    lengths = dict(zip(header.axes or "", header.array.shape, strict=False))
-    return triple(lengths.get(axis, 1) for axis in "zyx")
+    return spatial_sides(header.axes, header.array.shape) if header.axes else (1, 1, 1)
 
 
 def _reoriented(header: Header, file: str, reference: Header, reference_file: str) -> Header:
