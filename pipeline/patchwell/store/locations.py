@@ -14,10 +14,11 @@ from patchwell.errors import DatasetError
 from patchwell.fs import failures
 from patchwell.fs.paths import Location
 from patchwell.store.parts.image import LINKED_IMAGE, Image
+from patchwell.store.parts.item_fields import ItemFields
 from patchwell.store.parts.item_record import UNITS
 from patchwell.store.parts.linked import LINKED_PACK, LinkedImage, LinkedPack
 from patchwell.store.parts.pack import Pack
-from patchwell.store.parts.part import RECORD, ItemColumns, Part, part_path
+from patchwell.store.parts.part import RECORD, Part, part_path
 from patchwell.store.records import read_record
 
 # Stands for the part of an item that is in none, such as a missing mask.
@@ -49,7 +50,7 @@ def masks_in(part: Part) -> Part | None:
 
 
 @dataclass(frozen=True, eq=False)
-class ItemLocations(ItemColumns):
+class ItemLocations(ItemFields):
     """The part and the row in which each of some items is stored.
 
     It also gathers their recorded fields from those parts, with zeros for an item that is stored nowhere.

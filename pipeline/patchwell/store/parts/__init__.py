@@ -3,7 +3,7 @@
 A part is either an image, which holds one large item, or a pack, which holds many small ones. Both kinds store the
 same record of each item, and keep their voxels in shard files. In reading order:
 
-- `item_record`: what is recorded of each item. A new per-item field is added there.
+- `item_record`: what is recorded of each item. A new per-item field is added there. `item_fields` reads them.
 - `encoding`: what the stored numbers mean. `code_table` says the same of a mask that isn't plain class ids.
 - `storage`: the type, shape and compression of a part's chunks.
 - `layout`: how a large item is cut into shards and chunks.

@@ -96,7 +96,7 @@ class StoredLocations:
             f"{kind}/parts": pack_text(tidied.names),
             f"{kind}/part": tidied.part,
             f"{kind}/row": tidied.row,
-            f"{kind}/key": tidied.column("key"),
+            f"{kind}/key": tidied.keys,
         }
 
     def part_names(self) -> tuple[str, ...]:
