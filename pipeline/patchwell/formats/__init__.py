@@ -14,4 +14,5 @@ In reading order:
 - `mrc`, `em`, `npy`, `hdf5`, `picture`, `tiff`, `zarr`, `dicom`, `medical`, `microscopy`: the formats.
 - `picture_decoding`: the part of `picture` that streaming needs too.
 - `arrays`: the building blocks that the readers share.
+- `in_place`: describing an array so that a dataset without voxels of its own can read it where it lies.
 """

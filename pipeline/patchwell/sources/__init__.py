@@ -3,7 +3,8 @@
 In reading order:
 
 - `layouts`: downloads whose folders and options are known. `downloads` sorts out those that need it file by file.
-- `discovery`: finding the input files.
+- `discovery`: finding the input files. `detached` knows those that only hold a header's voxels, and `newer_formats`
+  those that an older release passed over.
 - `settling`: holding back files that may still be being written.
 - `opening`: reading their headers, and making a `Source` of each item.
 - `axes`: what each axis of a file's array means.

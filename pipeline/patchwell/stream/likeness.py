@@ -25,8 +25,8 @@ class Likeness:
             if value is not None:
                 raise OptionError(f"`like` takes the place of `{name}`; give only one of them")
         preprocessing = PreparedReader(selection, int(selection.rows[0])).preprocessing(preprocessing_from(like))
-        if remark := check_for_classifier(preprocessing, has_transform):
-            selection.warn(remark)
+        if warning := check_for_classifier(preprocessing, has_transform):
+            selection.warn(warning)
 
         version = selection.version
         for own, trained in [

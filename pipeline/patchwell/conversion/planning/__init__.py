@@ -11,6 +11,7 @@ In reading order:
 - `carry_over`: the items that stay as they are stored, because their source is gone or bad.
 - `items`: the run's items, and the keys by which their stored voxels are found.
 - `catalogue`: the finished parts that need not be made again.
+- `in_place`: the sources that `copy=False` has to refuse.
 - `index_grid`: the grid of the patch index.
 - `resources`: whether the run fits the machine.
 """

@@ -93,9 +93,10 @@ def _open_lone_source(
         kept_names -= {source_name(image.id) for image in items.sources[Kind.IMAGE] if image}
         absent = [_unlisted(record, stored.version) for record in stored.version.sources if record.name in kept_names]
     notes = inputs.diagnostics.warnings
-    return SourceSet(
+    source_set = SourceSet(
         settings=settings, opened=[opened], absent=absent, carried=carried, notes=notes, voxel_size=voxel_size
-    ), items
+    )
+    return source_set, items
 
 
 def _check_key_is_used(

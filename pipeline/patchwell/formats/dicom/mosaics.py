@@ -59,9 +59,9 @@ def take_apart(sheet: Frame, tags: Any) -> Mosaic:
     width = columns // per_side
     along_row, down_column = np.reshape(orientation, (2, 3))
     # The stated position is that of a slice as large as the sheet, around the centre of the first.
-    first = (
-        corner + down_column * pixel_size[0] * (rows - height) / 2 + along_row * pixel_size[1] * (columns - width) / 2
-    )
+    downwards = down_column * pixel_size[0] * (rows - height) / 2
+    sideways = along_row * pixel_size[1] * (columns - width) / 2
+    first = corner + downwards + sideways
     normal = np.cross(along_row, down_column)
     if stated_normal is not None and normal @ stated_normal < 0:
         normal = -normal

@@ -47,7 +47,10 @@ def sort_into_series(files: Sequence[Slices], *, may_join: bool) -> Sorted:
     for slices in groups.values():
         kept, references = _without_references(slices)
         result.references += Series(references).files
-        (result.volumes if len(kept) > 1 else result.images).append(Series(kept))
+        if len(kept) > 1:
+            result.volumes.append(Series(kept))
+        else:
+            result.images.append(Series(kept))
     if may_join:
         _join_lone_slices(result)
     # A series in one file takes that file's name. Those of many files take the folder's, which only one can have.

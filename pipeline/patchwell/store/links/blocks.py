@@ -39,9 +39,8 @@ class BlockGrid:
         """Choose blocks of whole source chunks."""
         if isinstance(array, ZarrChunks):  # Each chunk costs a file or a request, so joining them gains nothing.
             return cls(array.shape, array.source_chunk)
-        return cls(
-            array.shape, tuple(piece_shape(array.source_chunk, array.shape, _JOINED_BYTES // array.dtype.itemsize))
-        )
+        block = piece_shape(array.source_chunk, array.shape, _JOINED_BYTES // array.dtype.itemsize)
+        return cls(array.shape, tuple(block))
 
     def cells_of(self, region: Region) -> Region:
         """Turn a region of the array into the region of the grid that covers it."""

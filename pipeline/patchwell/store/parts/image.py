@@ -254,7 +254,8 @@ class Image(Part):
 
 def finish_image(item_id: str, geometry: Geometry, image: WrittenArray, mask: WrittenArray | None) -> None:
     """Write the metadata and the record of a part whose shards are on disk."""
-    for written in [image, mask] if mask else [image]:
+    arrays = [image, mask] if mask else [image]
+    for written in arrays:
         for voxels in [written.voxels, *(level.voxels for level in written.levels)]:
             voxels.write_metadata()
         if written.voxels.links:

@@ -37,10 +37,11 @@ def encode_details(lists: Sequence[Points | None]) -> Columns:
     has = np.zeros((len(lists), len(by_key)), np.uint8)
     for number, ((_, is_text), by_row) in enumerate(by_key.items()):
         has[list(by_row), number] = 1
-        values = (
-            pack_any_text(chain.from_iterable(by_row.values())) if is_text else np.concatenate(list(by_row.values()))
-        )
-        stored[_path_of(number, is_text=is_text)] = values
+        path = _path_of(number, is_text=is_text)
+        if is_text:
+            stored[path] = pack_any_text(chain.from_iterable(by_row.values()))
+        else:
+            stored[path] = np.concatenate(list(by_row.values()))
     return stored | {
         f"{COLUMNS}/name": pack_any_text(name for name, _ in by_key),
         f"{COLUMNS}/is_text": np.array([is_text for _, is_text in by_key], np.uint8),
@@ -79,7 +80,7 @@ class PointDetails:
         if COLUMNS not in self._tables:
             return {}
         numbers = np.flatnonzero(self._read(f"{COLUMNS}/has")[row]).tolist()
-        return _ItemColumns(self, row, {self._names[number]: number for number in numbers})
+        return _PointColumns(self, row, {self._names[number]: number for number in numbers})
 
     def items_with_rotations(self, rows: Integers) -> int:
         """Count those of these items whose points have rotations."""
@@ -123,7 +124,7 @@ def _read_ragged(folder: Location, read: ReadColumn, lengths: Integers, number: 
     return table
 
 
-class _ItemColumns(Mapping[str, Column]):
+class _PointColumns(Mapping[str, Column]):
     def __init__(self, details: PointDetails, row: int, numbers: Mapping[str, int]) -> None:
         self._details = details
         self._row = row

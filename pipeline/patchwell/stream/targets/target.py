@@ -80,8 +80,9 @@ class Target(ABC):
 
 def check_holds(dtype: np.dtype[Any], last_id: int) -> None:
     """Raise `OptionError` unless a `target_dtype` is a type that the kernels write, with room for the ids."""
-    is_whole = dtype.kind in "iu"
-    if not dtype.isnative or not (last_id <= np.iinfo(dtype).max if is_whole else dtype in (np.float32, np.float64)):
+    is_float = dtype in (np.float32, np.float64)
+    is_wide_integer = dtype.kind in "iu" and last_id <= np.iinfo(dtype).max
+    if not dtype.isnative or not (is_float or is_wide_integer):
         raise OptionError(f"target_dtype={dtype.name!r}: expected a NumPy type that holds the class id {last_id:,}")
 
 
