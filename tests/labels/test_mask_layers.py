@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 
 import patchwell as pw
+from patchwell.conversion.dry_run import preview
+from patchwell.conversion.planning.plan import plan
 from patchwell.core.space.geometry import Box
 from patchwell.labels.matching.class_files import class_files
 from patchwell.reader.voxel_reader import VoxelReader
@@ -216,6 +218,15 @@ def test_ignored_values_are_no_class(files, caplog):
     assert all(patches[number]["target"].any() for number in range(20))
     assert len(files.prepare(ignore=None).classes) == 256
     assert files.prepare(ignore=255).classes == ["background", "1"]
+
+
+def test_the_dry_run_lists_no_ignored_class(small):
+    for name in "ab":
+        small.save(f"masks/{name}/liver", small.columns(0, 4))
+        small.save(f"masks/{name}/unsure", small.columns(8, 12))
+    options = pw.Options(masks=small.root / "masks", ignore="unsure")
+    assert preview(plan(small.root / "raw", small.out, options), 0).mask_classes == {"liver": 2}
+    assert small.prepare(ignore="unsure").classes == ["background", "liver"]
 
 
 def test_labels_hold_only_where_annotated(files, caplog):

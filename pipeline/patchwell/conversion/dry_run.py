@@ -14,7 +14,8 @@ from patchwell.core.messages import dimensions
 from patchwell.core.units import spacing_text
 from patchwell.formats.registry import DICOM, format_name
 from patchwell.formats.zarr.image import ChunkedArray
-from patchwell.labels.masks.layers import Layered, layers_of, names_in
+from patchwell.labels.masks.layers import Layered, layers_of
+from patchwell.labels.masks.unannotated import named_classes_in
 from patchwell.sources.source import Source
 
 # How many of the commonest formats and shapes are listed.
@@ -147,7 +148,7 @@ def preview(plan: Plan, most_items: int) -> Preview:
         shapes=_commonest(dimensions(image.geometry.shape) for image in images),
         channels=images[0].geometry.channels,
         masks=sum(bool(layers_of(mask)) for mask in masks),
-        mask_classes=dict(Counter(name for mask in masks for name in dict.fromkeys(names_in(mask)))),
+        mask_classes=dict(Counter(name for mask in masks for name in named_classes_in(mask))),
         with_regions=sum(isinstance(mask.array, Layered) and mask.array.region is not None for mask in masks),
         paired=len(sources.get(Kind.PAIRED, ())),
         points=_points_by_class(plan),

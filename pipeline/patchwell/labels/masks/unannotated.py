@@ -7,7 +7,7 @@ from patchwell.config.options import Options
 from patchwell.core.diagnostics import Diagnostics
 from patchwell.core.mask_reading import PLAIN, MaskReading
 from patchwell.labels.classes import ChosenClasses
-from patchwell.labels.masks.layers import within_region
+from patchwell.labels.masks.layers import names_in, within_region
 from patchwell.labels.masks.values import named_value, parse_value
 from patchwell.sources.source import Source
 
@@ -34,3 +34,9 @@ def with_reading(masks: dict[str, Source], options: Options, chosen: ChosenClass
     if reading == PLAIN:
         return masks
     return {item: replace(mask, mask_reading=reading) for item, mask in masks.items()}
+
+
+def named_classes_in(mask: Source) -> list[str]:
+    """Return each class that a mask looks for by name. One that `ignore` lists is no class."""
+    ignored = mask.mask_reading.ignored
+    return [name for name in dict.fromkeys(names_in(mask)) if named_value(name) not in ignored]
