@@ -213,3 +213,36 @@ def test_a_region_of_signed_bytes_counts_from_its_own_zero(prepare, mask, zero):
     mrcfile.write("masks/a.mrc", mask.astype(np.int8))
     mrcfile.write("a.mrc", (mask < 2).astype(np.int8) + zero)
     np.testing.assert_array_equal(prepare(annotated="a.mrc")[0].read_mask(), np.where(mask < 2, np.int8(mask), -1))
+
+
+@pytest.mark.parametrize(("option", "noun"), [("masks", "mask"), ("paired", "paired image")])
+def test_the_warnings_of_a_masks_own_header_are_shown(tmp_path, mask, caplog, option, noun):
+    for name in "abc":
+        write_mrc(tmp_path / f"images/{name}.mrc", mask.astype(np.float32))
+        write_mrc(tmp_path / f"drawn/{name}.mrc", mask)
+    with (tmp_path / "drawn/a.mrc").open("ab") as file:
+        file.write(bytes(2000))
+    tifffile.imwrite(tmp_path / "drawn/b.mrc", mask, imagej=True, metadata={"axes": "ZYX"})
+    pw.prepare(tmp_path / "images", tmp_path / "out", **{option: tmp_path / "drawn"})
+    assert f"{noun} a: bytes after the data that the header describes were left unread" in caplog.text
+    assert f"{noun} b: its suffix stands for" in caplog.text
+    assert f"{noun} c" not in caplog.text
+
+
+def test_what_is_odd_only_in_an_image_is_not_said_of_a_mask(prepare, tmp_path, mask, caplog):
+    for name in ("sparse", "palette", "white"):
+        write_mrc(tmp_path / f"images/{name}.mrc", mask.astype(np.float32))
+    sparse = mask.copy()
+    sparse[:3] = 0
+    write_ome_zarr(tmp_path / "masks/sparse.zarr", sparse, chunks=(3, 8, 10))
+    colours = np.zeros((3, 256), np.uint16)
+    tifffile.imwrite("masks/palette.tif", mask, photometric="palette", colormap=colours, metadata={"axes": "ZYX"})
+    tifffile.imwrite("masks/white.tif", mask, photometric="miniswhite", metadata={"axes": "ZYX"})
+    nibabel.save(nifti(mask.astype(np.float32)), "images/one_hot.nii")
+    nibabel.save(nifti(np.stack([mask == value for value in range(3)]).astype(np.uint8)), "masks/one_hot.nii")
+    phrases = ("the fill value", "into a palette", "low values show white", "pass axes=")
+
+    prepare()
+    assert not [phrase for phrase in phrases if phrase in caplog.text]
+    pw.prepare("masks", "as_images")
+    assert all(phrase in caplog.text for phrase in phrases)

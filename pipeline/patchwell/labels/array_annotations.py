@@ -23,6 +23,8 @@ class ArrayReading:
     prepare_pictures: Callable[[dict[str, Source], Diagnostics], dict[str, Source]]
     # Whether each of its channels may be a file of its own, as an image's may.
     may_join_channel_files: bool
+    # A phrase from each warning about a header that holds for an item, but not for a file of this kind.
+    irrelevant_warnings: tuple[str, ...]
 
 
 def _as_images(sources: dict[str, Source], diagnostics: Diagnostics) -> dict[str, Source]:
@@ -34,6 +36,9 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# Either kind takes its item's voxel size.
+_OF_SPACING = "voxel size has no unit"
+
 ARRAY_READINGS = {
     Kind.MASK: ArrayReading(
         marker_words=_words(
@@ -41,11 +46,20 @@ ARRAY_READINGS = {
         ),
         prepare_pictures=as_masks,
         may_join_channel_files=False,
+        irrelevant_warnings=(
+            _OF_SPACING,
+            "pass axes=",  # Its item's shape tells which axis has the classes.
+            "the fill value",  # Chunks of background are usually left out.
+            "into a palette",  # Its values are ids, however they are shown.
+            "low values show white",
+            "which side is left",  # `alignment` says so where it matters.
+        ),
     ),
     Kind.PAIRED: ArrayReading(
         marker_words=_words("odd half2 clean target targets high hr denoised gt"),
         prepare_pictures=_as_images,
         may_join_channel_files=True,
+        irrelevant_warnings=(_OF_SPACING,),
     ),
 }
 

@@ -1,5 +1,7 @@
 """Laying a mask or a paired image on its item's voxels, by all that the two say of where they lie."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from patchwell.config.options import Options
@@ -7,10 +9,13 @@ from patchwell.core.diagnostics import Diagnostics
 from patchwell.core.kinds import Kind
 from patchwell.core.messages import dimensions
 from patchwell.core.space.transform import Transform
+from patchwell.errors import SourceError
 from patchwell.formats import mrc, picture
-from patchwell.formats.header import UnreadableError
+from patchwell.formats.header import UnreadableError, shared
 from patchwell.formats.medical import analyze, nifti
 from patchwell.formats.tiff import series as tiff
+from patchwell.labels.array_annotations import ARRAY_READINGS
+from patchwell.labels.masks.layers import Layered, layers_of, with_layers
 from patchwell.labels.matching.frames import exact_turn, share_within, to_partner
 from patchwell.labels.matching.slice_order import in_slice_order
 from patchwell.sources.placing import placed
@@ -37,7 +42,53 @@ _SIDES_MAY_DIFFER = (
 )
 
 
-def aligned(image: Source, partner: Source, diagnostics: Diagnostics, kind: Kind, options: Options) -> Source:
+def laid_on(image: Source, as_stored: Source, kind: Kind, options: Options, diagnostics: Diagnostics) -> Source:
+    """Put a partner, or each of its layers, on its image's grid. Raises `SourceError` if it doesn't fit there."""
+    if isinstance(as_stored.array, Layered):
+        layers = [
+            replace(layer, source=laid_on(image, layer.source, kind, options, diagnostics))
+            for layer in layers_of(as_stored)
+        ]
+        return with_layers(image, as_stored, layers)
+    _warn_of_header(as_stored, kind, diagnostics)
+    try:
+        partner = _aligned(image, _on_level_of(image, as_stored, kind), diagnostics, kind, options)
+    except UnreadableError as error:
+        raise SourceError(
+            f"{image.file.path}: it is {dimensions(image.native.shape)}, "
+            f"but its {kind.noun} {as_stored.file.path} {error}"
+        ) from None
+    return _on_grid_of(image, partner)
+
+
+def _warn_of_header(partner: Source, kind: Kind, diagnostics: Diagnostics) -> None:
+    """Pass on what a partner's own header gave cause to say, as far as it concerns one of its kind."""
+    irrelevant = ARRAY_READINGS[kind].irrelevant_warnings
+    for warning in partner.warnings:
+        if not any(phrase in warning for phrase in irrelevant):
+            diagnostics.warn(warning, about=[f"{kind.noun} {partner.array_id}"])
+
+
+def _on_level_of(image: Source, partner: Source, kind: Kind) -> Source:
+    """Show a mask that has its item's full resolution on the coarser level at which the item is read."""
+    level = image.traits.level
+    if level is None or partner.native.extent != level.full_shape or level.full_shape == image.native.extent:
+        return partner
+    if not kind.holds_class_ids:
+        raise UnreadableError("has no level of that shape; use `resample` in place of `level`")
+    return _on_grid_of(image, placed(partner, image.native.extent, level.to_full))
+
+
+def _on_grid_of(image: Source, partner: Source) -> Source:
+    """Give a partner its image's spacing and place in the world. `alike` later gives it its image's resampler."""
+    native = shared(replace(partner.native, spacing=image.native.spacing))
+    traits = image.traits
+    if traits.padding != partner.traits.padding:
+        traits = replace(traits, padding=partner.traits.padding)
+    return replace(partner, native=native, traits=traits)
+
+
+def _aligned(image: Source, partner: Source, diagnostics: Diagnostics, kind: Kind, options: Options) -> Source:
     """Return `partner` on the item's native grid, and warn of whatever that took or assumed.
 
     One that has the item's voxels in another order is turned. A mask of another shape is placed by its header. One of

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from patchwell.conversion.planning.labelling.masks_and_targets import laid_on
 from patchwell.conversion.planning.resources.memory_budget import Budget
 from patchwell.conversion.planning.settings import Settings
 from patchwell.core.diagnostics import Diagnostics, InputError
 from patchwell.core.kinds import Kind
 from patchwell.errors import SourceError
 from patchwell.labels.masks.layers import Layer, layered_mask
+from patchwell.labels.matching.alignment import laid_on
 from patchwell.sources.axes import Reading
 from patchwell.sources.discovery import Found
 from patchwell.sources.downloads.cases import Download

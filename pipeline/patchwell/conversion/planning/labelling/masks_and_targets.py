@@ -1,4 +1,4 @@
-"""Telling the files of masks and paired images from those of the items, and laying each on its item.
+"""Telling the files of masks and paired images from those of the items, and pairing each with its item.
 
 Either is called a *partner* here. What differs between the two is in `labels.array_annotations`.
 """
@@ -19,21 +19,19 @@ from patchwell.conversion.planning.labelling.published_masks import (
 from patchwell.conversion.planning.resources.memory_budget import Budget
 from patchwell.core.diagnostics import Diagnostics, InputError
 from patchwell.core.kinds import ARRAY_ANNOTATIONS, Kind
-from patchwell.core.messages import counted, dimensions, some
+from patchwell.core.messages import counted, some
 from patchwell.errors import SourceError
-from patchwell.formats.header import UnreadableError, shared
 from patchwell.formats.registry import NRRD, format_name
 from patchwell.fs.paths import Location, is_within, split_key
 from patchwell.labels.array_annotations import ARRAY_READINGS
 from patchwell.labels.masks.formats.registry import PublishedFiles
-from patchwell.labels.masks.layers import Layered, layers_of, with_layers
+from patchwell.labels.masks.layers import Layered
 from patchwell.labels.masks.pictures import refuse_other_palettes
-from patchwell.labels.matching.alignment import aligned
+from patchwell.labels.matching.alignment import laid_on
 from patchwell.labels.matching.pairing import awaited_layers, awaited_partners, pair, words
 from patchwell.sources.axes import Reading
 from patchwell.sources.discovery import FileFilter, Found, find_files
 from patchwell.sources.opening.files import open_files
-from patchwell.sources.placing import placed
 from patchwell.sources.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.store.root import is_dataset
@@ -293,43 +291,6 @@ def _refuse_itself(image: Source, partner: Source, kind: Kind, *, has_key: bool)
         return
     if partner.array == image.array or not has_key:
         raise partner.fault("the mask is the image itself; name another file, or another array with PATH#KEY")
-
-
-def laid_on(image: Source, as_stored: Source, kind: Kind, options: Options, diagnostics: Diagnostics) -> Source:
-    """Put a partner, or each of its layers, on its image's grid. Raises `SourceError` if it doesn't fit there."""
-    if isinstance(as_stored.array, Layered):
-        layers = [
-            replace(layer, source=laid_on(image, layer.source, kind, options, diagnostics))
-            for layer in layers_of(as_stored)
-        ]
-        return with_layers(image, as_stored, layers)
-    try:
-        partner = aligned(image, _on_level_of(image, as_stored, kind), diagnostics, kind, options)
-    except UnreadableError as error:
-        raise SourceError(
-            f"{image.file.path}: it is {dimensions(image.native.shape)}, "
-            f"but its {kind.noun} {as_stored.file.path} {error}"
-        ) from None
-    return _on_grid_of(image, partner)
-
-
-def _on_level_of(image: Source, partner: Source, kind: Kind) -> Source:
-    """Show a mask that has its item's full resolution on the coarser level at which the item is read."""
-    level = image.traits.level
-    if level is None or partner.native.extent != level.full_shape or level.full_shape == image.native.extent:
-        return partner
-    if not kind.holds_class_ids:
-        raise UnreadableError("has no level of that shape; use `resample` in place of `level`")
-    return _on_grid_of(image, placed(partner, image.native.extent, level.to_full))
-
-
-def _on_grid_of(image: Source, partner: Source) -> Source:
-    """Give a partner its image's spacing and place in the world. `alike` later gives it its image's resampler."""
-    native = shared(replace(partner.native, spacing=image.native.spacing))
-    traits = image.traits
-    if traits.padding != partner.traits.padding:
-        traits = replace(traits, padding=partner.traits.padding)
-    return replace(partner, native=native, traits=traits)
 
 
 def _open_and_pair(
