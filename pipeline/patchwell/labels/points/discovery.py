@@ -15,7 +15,8 @@ from patchwell.fs.paths import Location
 from patchwell.labels.matching.names import ItemNames
 from patchwell.labels.matching.reconstructions import tomogram_of
 from patchwell.labels.points.formats.registry import SUFFIXES
-from patchwell.labels.points.matching import PICKS_ENDING, UNNAMED_CLASS, Matcher, PickedItems, is_named_after
+from patchwell.labels.points.matching import UNNAMED_CLASS, Matcher, PickedItems
+from patchwell.labels.points.owners import PICKS_ENDING, is_named_after
 from patchwell.labels.points.placement import Picks
 from patchwell.labels.points.point_list import COST_A_POINT, PointOptions
 from patchwell.sources.discovery import list_files

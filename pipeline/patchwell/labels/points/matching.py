@@ -1,9 +1,8 @@
 """Finding the items and the classes that the points in one file belong to."""
 
-import re
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress, pairwise
@@ -13,29 +12,25 @@ import numpy as np
 
 from patchwell.core.arrays import Integers
 from patchwell.core.diagnostics import Diagnostics, InputError
-from patchwell.core.lazy import lazy_property
 from patchwell.core.messages import dimensions, some
 from patchwell.core.space.geometry import Geometry
 from patchwell.core.units import VOXEL, Spacing
 from patchwell.errors import OptionError, SourceError, UnsettledError
 from patchwell.fs.failures import unless_passing
 from patchwell.fs.paths import Location
-from patchwell.labels.matching.names import ItemNames, folded, mentions
-from patchwell.labels.matching.reconstructions import binned_differently, tomogram_of, undecorated
+from patchwell.labels.matching.names import ItemNames, mentions
+from patchwell.labels.matching.reconstructions import binned_differently, undecorated
 from patchwell.labels.points.formats.registry import read_point_list
 from patchwell.labels.points.numbering import items_of_frames, named_by_number, number_in
 from patchwell.labels.points.other_columns import TOO_LARGE, has_room
+from patchwell.labels.points.owners import PICKS_ENDING, Owners, PathMeaning, is_named_after, require_one_tomogram
 from patchwell.labels.points.placement import Picks
 from patchwell.labels.points.point_list import IMAGE_UNIT, NoPointsError, PointList, PointOptions
 from patchwell.labels.points.stated_sizes import with_stated_sizes
 from patchwell.sources.source import Source
 
-_NUMBER = re.compile("[0-9]+")
 UNNAMED_CLASS = "particle"
 _IN_IMAGE_UNIT = "its points were taken to be in its own unit, as Fiji writes them; `point_units` sets another"
-PICKS_ENDING = re.compile(
-    r"(?i)[-_. ](points|picks|particles|positions|coords|coordinates|centers|centres|spots|autopick|manualpick)$"
-)
 
 
 @dataclass(frozen=True)
@@ -50,20 +45,6 @@ class PickedItems:
     unsettled: Collection[str]
     # If a layout has chosen the lists, each one's file and the path that it is to be taken for: `<item>/<class>.csv`.
     chosen_lists: Mapping[Location, str] | None = None
-
-
-@dataclass(frozen=True)
-class _PathMeaning:
-    """The items and the class that a file's path names."""
-
-    items: list[str]
-    class_name: str | None
-
-
-def is_named_after(relative: Path, names: ItemNames) -> bool:
-    """Tell whether a file, or a folder that it lies in, has the name of one of these items."""
-    folders = [folder.name for folder in relative.parents[:-1]]
-    return any(names.matches(name) for name in (relative.stem, PICKS_ENDING.sub("", relative.stem), *folders))
 
 
 class Matcher:
@@ -91,19 +72,20 @@ class Matcher:
         diagnostics: Diagnostics,
     ) -> None:
         self.classless: set[Location] = set()
-        self._class_name = class_name
-        self._cell_count = 0
         self.picks: list[Picks] = []
         self.classes: set[str] = set()
         self.unmatched: list[str] = []
         self.without_rows: list[str] = []
         self.point_count = 0
         self.has_matched = False
+        self._cell_count = 0
         self._root = root
+        self._class_name = class_name
         self._items = items
         self._options = options
         self._diagnostics = diagnostics
-        self._names = ItemNames(items.geometries)
+        self._owners = Owners(items.geometries)
+        self._names = self._owners.names
 
     def read(self, file: Location, relative: Path) -> None:
         """Add the points of one file, or none of them if it has a fault."""
@@ -119,36 +101,14 @@ class Matcher:
         """Return the names to reject a bad list under. `points` is what it holds, if it could be read."""
         path = relative.with_suffix("").as_posix()
         bare_path = PICKS_ENDING.sub("", path)
-        owners = self._names.matches(path) or self._names.matches(bare_path) or self._items_of_folder(relative)
+        owners = self._names.matches(path) or self._names.matches(bare_path) or self._owners.items_of_folder(relative)
         if points is not None and points.items:
             owners = [*owners, *(item for name in set(points.items) for item in self._names.matches(name))]
         if owners:
-            return self._with_other_reconstructions(owners)
-        if file != self._root and self._is_for_an_absent_item(bare_path):
+            return self._owners.with_other_reconstructions(owners)
+        if file != self._root and self._owners.is_for_an_absent_item(bare_path):
             return [f"points {relative.as_posix()}"]
         return [""]
-
-    def _is_for_an_absent_item(self, path: str) -> bool:
-        """Tell whether a part of a path is named like the items but for its number, as TS_9 is beside TS_1 and TS_2."""
-        for part in path.split("/"):
-            pattern, numbers = _numbered(part)
-            known = self._numbers_by_pattern.get(pattern)
-            if known and numbers not in known and any(map(str.isalpha, pattern)):
-                return True
-        return False
-
-    @lazy_property
-    def _numbers_by_pattern(self) -> dict[str, set[tuple[str, ...]]]:
-        by_pattern = defaultdict(set)
-        for tomogram in self._items_by_tomogram:
-            for pattern, numbers in map(_numbered, tomogram.split("/")):
-                by_pattern[pattern].add(numbers)
-        return by_pattern
-
-    def _with_other_reconstructions(self, owners: list[str]) -> list[str]:
-        """Another reconstruction of a tomogram may be using its picks."""
-        tomograms = sorted(set(map(tomogram_of, owners)))
-        return [item for tomogram in tomograms for item in self._items_by_tomogram[tomogram]]
 
     def hold_back(self, file: Location, relative: Path, unsettled: ItemNames, message: str) -> None:
         """Have the items of a list that is still being written wait for a later run.
@@ -160,7 +120,7 @@ class Matcher:
             raise UnsettledError(message)
         owners = []
         with suppress(SourceError):
-            owners = self._meaning_of_path(file, relative).items
+            owners = self._owners.meaning_of_path(file, relative).items
         if not (owners or is_named_after(relative, unsettled)):
             points = None
             with unless_passing(SourceError):
@@ -169,15 +129,8 @@ class Matcher:
                 raise UnsettledError(message)
             if points.items:
                 owners = self._names.matches(points.items[0])
-        for name in self._with_other_reconstructions(owners) or [f"points {relative.as_posix()}"]:
+        for name in self._owners.with_other_reconstructions(owners) or [f"points {relative.as_posix()}"]:
             self._diagnostics.reject(InputError(name, message, waits=True))
-
-    @lazy_property
-    def _items_by_tomogram(self) -> dict[str, list[str]]:
-        by_tomogram = defaultdict(list)
-        for item in self._items.geometries:
-            by_tomogram[tomogram_of(item)].append(item)
-        return by_tomogram
 
     def _read_list(self, file: Location) -> PointList | None:
         """Read a file. One that holds something else gives None, unless the user named it."""
@@ -193,9 +146,9 @@ class Matcher:
             points = replace(points, classes=[self._class_name] * len(points.coords))
         if stack := self._stack_of(points, relative):
             points = replace(points, items=stack)
-            named = _PathMeaning([], class_name=relative.parent.name or UNNAMED_CLASS)
+            named = PathMeaning([], class_name=relative.parent.name or UNNAMED_CLASS)
         else:
-            named = self._meaning_of_path(points.path, relative)
+            named = self._owners.meaning_of_path(points.path, relative)
         if points.items and points.items_are_numbered:
             points = replace(points, items=self._named_by_number(points.items, named.items, points.path))
         file_name = relative.as_posix()
@@ -255,7 +208,7 @@ class Matcher:
 
     def _named_by_number(self, numbers: list[str], owners: list[str], file: Location) -> list[str] | None:
         """Name the tomogram of each number. None if the file has just one, and its item is clear without it."""
-        tomograms = list(self._items_by_tomogram)
+        tomograms = list(self._owners.by_tomogram)
         is_for_the_only_item = file == self._root and len(self._items.geometries) == 1 and not number_in(tomograms[0])
         if len(set(numbers)) == 1 and (owners or is_for_the_only_item):
             return None
@@ -273,20 +226,9 @@ class Matcher:
             self._diagnostics.warn(TOO_LARGE, about=[points.path.name])
             points = replace(points, columns={})
         lists = [self._picks_for_item(points, item, rows, class_name) for item in items]
-        if points.pixel_size and any(picks.picked_at for picks in lists):
-            return [picks for picks in lists if picks.source or not picks.need_header]
-        if not all(picks.suit(following.geometry) for picks, following in pairwise(lists)):
-            raise SourceError(
-                f"{points.path}: its points are in voxels and are for {some(items)}, which differ in shape; "
-                "pass the pixel size that they were picked at as `point_spacing`, or choose one with `include`"
-            )
-        name = points.items[rows[0]] if points.items else points.path.stem
-        for picks in lists:
-            if picks.are_in_item_voxels and binned_differently(name, picks.item):
-                raise SourceError(
-                    f"{points.path}: its points are in voxels of {name}, and {picks.item} has another binning; "
-                    "pass the pixel size that they were picked at as `point_spacing`"
-                )
+        were_scaled = points.pixel_size and any(picks.picked_at for picks in lists)
+        if not were_scaled:
+            _require_one_binning(lists, points.items[rows[0]] if points.items else points.path.stem)
         # Where placing them needs the header of a source that is gone, the stored points stand.
         return [picks for picks in lists if picks.source or not picks.need_header]
 
@@ -335,40 +277,10 @@ class Matcher:
             return class_name
         name = points.classes[0]
         relative = points.path.name if points.path == self._root else f"{points.path.parent.name}/{points.path.name}"
-        is_named = points.path.suffix.lower().endswith("json") or (
-            not name.isdigit() and mentions(relative, name or "/")
-        )
+        # copick and the Data Portal have a file for each class.
+        is_json = points.path.suffix.lower().endswith("json")
+        is_named = is_json or (not name.isdigit() and mentions(relative, name or "/"))
         return name if is_named and all(other == name for other in points.classes) else None
-
-    def _items_of_folder(self, relative: Path) -> list[str]:
-        """Return the items that the nearest folder names as a whole, as in `<run>/Annotations/100/ribosome.ndjson`."""
-        for folder in relative.parents[:-1]:
-            name = folder.as_posix()
-            items = self._names.by_ending(name) or self._names.by_series(name, decorated_only=True)
-            if items:
-                return items
-        return []
-
-    def _meaning_of_path(self, file: Location, relative: Path) -> _PathMeaning:
-        """Read a path as `<item>`, `<class>/<item>`, `<item>/<class>` or `<class>/<anything>`."""
-        path = relative.with_suffix("").as_posix()
-        for name in (path, PICKS_ENDING.sub("", path)):
-            items = self._names.matches(name)
-            if not items:
-                continue
-            _require_one_tomogram(items, name, file)
-            matched_part = items[0] if folded(name).endswith(folded(items[0])) else tomogram_of(items[0])
-            folders_above = name.split("/")[: -len(matched_part.split("/"))]
-            if folders_above and not self._names.matches(folders_above[-1]):
-                return _PathMeaning(items, class_name=folders_above[-1])
-            return _PathMeaning(items, class_name=None)
-
-        # Only a whole name will do, since a folder that an item merely lies in holds other items' picks too.
-        items = self._items_of_folder(relative)
-        if items:
-            _require_one_tomogram(items, relative.parent.as_posix(), file)
-            return _PathMeaning(items, class_name=relative.stem)
-        return _PathMeaning([], class_name=relative.parent.name or None)
 
     def _rows_by_tomogram(
         self, file: Location, names: list[str], owners: list[str]
@@ -380,7 +292,7 @@ class Matcher:
         name_of_item: dict[str, str] = {}
         for name, rows in rows_by_name.items():
             items = self._names.matches(name)
-            _require_one_tomogram(items, name, file)
+            require_one_tomogram(items, name, file)
             # In a file named after an item, its number or another program's name for it is no contradiction.
             if not items and owners and len(rows_by_name) == 1:
                 series = undecorated(owners[0].rpartition("/")[2])
@@ -402,12 +314,17 @@ def _numberings(points: PointList, geometry: Geometry) -> list[Integers]:
     return [numbers for numbers in (points.frames, slices) if numbers is not None]
 
 
-def _numbered(name: str) -> tuple[str, tuple[str, ...]]:
-    """Split a name into what it has besides numbers, and its numbers without leading zeros."""
-    name = folded(undecorated(name))
-    return _NUMBER.sub("0", name), tuple(number.lstrip("0") for number in _NUMBER.findall(name))
-
-
-def _require_one_tomogram(items: list[str], name: str, file: Location) -> None:
-    if len(items) > 1 and len(set(map(tomogram_of, items))) > 1:
-        raise SourceError(f"{file}: {name!r} could be any of {some(items)}; use the whole id, or `include`")
+def _require_one_binning(lists: Sequence[Picks], name: str) -> None:
+    """Raise `SourceError` if picks count the voxels of `name`, and can't be those of each of their items."""
+    if not all(picks.suit(following.geometry) for picks, following in pairwise(lists)):
+        items = some([picks.item for picks in lists])
+        raise SourceError(
+            f"{lists[0].path}: its points are in voxels and are for {items}, which differ in shape; "
+            "pass the pixel size that they were picked at as `point_spacing`, or choose one with `include`"
+        )
+    for picks in lists:
+        if picks.are_in_item_voxels and binned_differently(name, picks.item):
+            raise SourceError(
+                f"{picks.path}: its points are in voxels of {name}, and {picks.item} has another binning; "
+                "pass the pixel size that they were picked at as `point_spacing`"
+            )
