@@ -18,12 +18,11 @@ from patchwell.core.progress import ProgressCallback
 from patchwell.errors import printable
 from patchwell.fs.paths import StrPath, located
 from patchwell.report.figures.drawing import data_url
-from patchwell.report.finding import Finding
+from patchwell.report.finding import MOST_CASES, Finding
 from patchwell.stream.items.base_item import figure_of
 from patchwell_flows.logs import warning_on_failure
 
 _MOST_ROWS = 100
-_MOST_CASES = 8
 _MOST_LINES = 80
 _MOST_CHARACTERS = 400
 _PREVIEW_SIDE = 256
@@ -131,7 +130,7 @@ def _warning_on_failure(name: str) -> AbstractContextManager[None]:
 def _finding_section(finding: Finding, new_positions: Sequence[int]) -> str:
     """Return Markdown for one finding, with its new cases first. Only the cases hold text from users' files."""
     new = set(new_positions)
-    shown = sorted(range(finding.count), key=lambda position: position not in new)[:_MOST_CASES]
+    shown = sorted(range(finding.count), key=lambda position: position not in new)[:MOST_CASES]
     lines = [f"### {finding.title}", ""]
     for position in shown:
         lead_in = "**New:** " if position in new else ""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from patchwell.core.arrays import Floats, Integers
-from patchwell.labels.masks.codes import COLOUR
+from patchwell.labels.masks.codes import COLOUR, as_rgb
 
 # A true colour forms areas: so many of its pixels are the corner of a square that is all of it.
 _LEAST_FLAT_FRACTION = 0.2
@@ -40,7 +40,7 @@ def true_colours(counts: Mapping[int, int], flat_counts: Mapping[int, int]) -> d
 
 
 def _rgb(codes: list[int]) -> Floats:
-    packed = np.array([code - COLOUR if code >= COLOUR else code * 0x010101 for code in codes])
+    packed = np.array([as_rgb(code) for code in codes])
     return np.asarray(packed[:, None] >> np.array([16, 8, 0]) & 255, np.float64)
 
 

@@ -8,7 +8,7 @@ from patchwell.core import limits
 from patchwell.core.diagnostics import Diagnostics
 from patchwell.core.messages import some
 from patchwell.labels.classes import BACKGROUND, ChosenClasses, joined_classes, warn_of_lookalikes, warn_of_unshared
-from patchwell.labels.masks.codes import COLOUR
+from patchwell.labels.masks.codes import COLOUR, as_rgb
 from patchwell.labels.masks.meanings import BRIGHT_EDGE, WHITE
 from patchwell.labels.masks.values import parse_value, value_text
 
@@ -173,7 +173,7 @@ def _number_values(
         if is_binary:
             name = "1"
         elif has_colours and value <= WHITE:
-            name = f"#{value * 0x010101:06x}"
+            name = f"#{as_rgb(value):06x}"
         else:
             name = value_text(value)
         class_id = len(names) if has_colours else int(name)

@@ -54,6 +54,11 @@ def codes_of(values: NDArray[Any], tolerance: float = 0.0) -> Codes:
     return _whole_numbers(values[0], tolerance)
 
 
+def as_rgb(code: int) -> int:
+    """Return the code of a colour or of a grey as 0xRRGGBB."""
+    return code - COLOUR if code >= COLOUR else code * 0x010101
+
+
 def _one_hot_codes(values: NDArray[Any]) -> Codes:
     channels = len(values)
     if channels > MOST_CHANNELS:

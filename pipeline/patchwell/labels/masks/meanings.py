@@ -15,7 +15,7 @@ from patchwell.core.messages import some
 from patchwell.formats.header import UnreadableError, shared
 from patchwell.labels.masks.blends import true_colours
 from patchwell.labels.masks.census import Census, CodeCounts, Stack
-from patchwell.labels.masks.codes import CHANNEL_BITS, COLOUR, Codes, tolerance_of
+from patchwell.labels.masks.codes import CHANNEL_BITS, COLOUR, Codes, as_rgb, tolerance_of
 from patchwell.labels.masks.layers import Layer, Layered
 from patchwell.labels.masks.pictures import is_lossy
 from patchwell.labels.masks.values import CHANNEL, MINUS_ONE, UNKNOWN, is_named, named_value, split_named, value_text
@@ -169,7 +169,7 @@ def _of_layer(layer: Layer, counts: CodeCounts) -> Meanings:
     looked_for = [named_value(name) for _, name in layer.names]
     if layer.name:
         looked_for.append(named_value(layer.name))
-    elif reading.holds_instances and not (layer.name or layer.names):
+    elif reading.holds_instances and not layer.names:
         looked_for.append(_OBJECT)
     members = tuple(map(members_of, values))
     return _with_values(Meanings((), codes, members, instances, tolerance_of(source), notes), looked_for)
@@ -199,7 +199,7 @@ def _instance_ids(values: set[int]) -> dict[int, int]:
         )
     if max(values, default=0) < COLOUR:
         return {value: value for value in values}
-    return {value: value - COLOUR if value >= COLOUR else value * 0x010101 for value in values}
+    return {value: as_rgb(value) for value in values}
 
 
 def _one_hot_channels(mask: Source, codes: tuple[int, ...]) -> tuple[Members, ...]:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from patchwell.core.messages import natural_order
 from patchwell.labels.array_annotations import KIND_WORDS, MASK_WORDS
-from patchwell.labels.matching.names import folded
+from patchwell.labels.matching.names import WORD, folded
 from patchwell.labels.matching.reconstructions import undecorated
 
-_WORD = re.compile(r"[^\W_]+")
 # The Data Portal adds a version and a kind of shape.
 _PORTAL_ENDING = re.compile(r"(?i)-\d+\.\d+_\w*segmentationmask$")
 _SAYS_NOTHING = MASK_WORDS | {"labelstr", "labelsts"}
@@ -75,7 +74,7 @@ def numbered_beside(mask: str, others: Collection[str]) -> Iterator[str]:
 
 
 def _words(text: str) -> Phrase:
-    return tuple(_WORD.findall(folded(text)))
+    return tuple(WORD.findall(folded(text)))
 
 
 def _phrases_in(path: str) -> Iterator[Phrase]:
@@ -128,7 +127,7 @@ def _leftover(mask: str, key: frozenset[Phrase], *, are_instances: bool) -> tupl
     """Return what each part of a path has besides the item's name. None if it may be for an item that isn't there."""
     leftover = []
     for part in _PORTAL_ENDING.sub("", mask).split("/"):
-        matches = list(_WORD.finditer(part))
+        matches = list(WORD.finditer(part))
         words = tuple(folded(match[0]) for match in matches)
         is_kept = [word not in _SAYS_NOTHING for word in words]
         for phrase in key:

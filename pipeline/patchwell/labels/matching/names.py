@@ -9,6 +9,7 @@ from patchwell.core.lazy import lazy_property
 from patchwell.formats.registry import without_suffix
 from patchwell.labels.matching.reconstructions import undecorated
 
+WORD = re.compile(r"[^\W_]+")
 ZERO_PADDED = re.compile(r"0[0-9]+")
 _WHOLE_FLOAT = re.compile(r"([0-9]+)[.,]0")
 # It looks like any other space, and comes with text that was pasted from a page.
@@ -19,6 +20,16 @@ def folded(name: str) -> str:
     """Return a name in the form that it is compared in, whatever its letter case and whichever system wrote it."""
     # macOS stores accents as separate characters, and Windows paths have backslashes.
     return unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
+
+
+def words(name: str) -> list[str]:
+    """Split a name into its runs of letters and digits, in lower case."""
+    return WORD.findall(folded(name))
+
+
+def letters_and_numbers(name: str) -> list[str]:
+    """Split numbers from letters and drop their leading zeros, so that image007 can find mask7."""
+    return [piece.lstrip("0") or "0" for piece in re.findall(r"[^\W\d_]+|\d+", folded(name))]
 
 
 def mentions(text: str, name: str) -> bool:

@@ -21,7 +21,7 @@ from patchwell.labels.masks.one_hot import with_class_axis
 from patchwell.labels.matching.alignment import sections_are_reversed
 from patchwell.labels.matching.class_files import ClassFile, class_files, numbered_beside
 from patchwell.labels.matching.frames import to_partner
-from patchwell.labels.matching.names import folded
+from patchwell.labels.matching.names import folded, letters_and_numbers, words
 from patchwell.labels.matching.unpaired import is_absent, why_unpaired
 from patchwell.sources.source import Source
 
@@ -41,11 +41,6 @@ class _Rule:
     allows_sharing: bool = False
     # Whether the user should be told that this rule was used.
     is_guess: bool = False
-
-
-def words(name: str) -> list[str]:
-    """Split a name into its runs of letters and digits, in lower case."""
-    return re.findall(r"[^\W_]+", folded(name))
 
 
 def pair(
@@ -329,7 +324,7 @@ def _rules(
     # A lone `image` goes with a lone `mask`, though nothing is left of their names.
     if len(image_names) == len(partner_names) == 1 and not any(map(_bare_name, [*image_names, *partner_names])):
         yield _Rule(lambda _: "only", lambda _: "only")
-    for split in (words, _letters_and_numbers):
+    for split in (words, letters_and_numbers):
         yield _Rule(_varying_words(image_names, split), _varying_words(partner_names, split), is_guess=True)
 
 
@@ -348,11 +343,6 @@ def _bare_path(name: str) -> str:
 
 def _bare_name(name: str) -> str:
     return _bare_path(_file_name(name))
-
-
-def _letters_and_numbers(name: str) -> list[str]:
-    """Split numbers from letters and drop their leading zeros, so that image007 can find mask7."""
-    return [piece.lstrip("0") or "0" for piece in re.findall(r"[^\W\d_]+|\d+", folded(name))]
 
 
 def _varying_words(names: Collection[str], split: Callable[[str], list[str]]) -> Key:

@@ -1,6 +1,5 @@
 """Putting the slices of a mask or a paired image in the order of its item's, where no affine gives that order."""
 
-import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from patchwell.formats.arrays.views import Chosen, Stacked, leaves
 from patchwell.formats.header import UnreadableError
 from patchwell.formats.registry import without_suffix
 from patchwell.labels.array_annotations import KIND_WORDS
-from patchwell.labels.matching.names import folded
+from patchwell.labels.matching.names import letters_and_numbers
 from patchwell.sources.source import Source
 from patchwell.sources.stacks.slices import group_by_number
 
@@ -85,8 +84,8 @@ def _slice_files(source: Source) -> tuple[str, ...]:
 
 def _bare_name(file: str) -> tuple[str, ...]:
     """Split a name into words and numbers, without leading zeros and words such as `mask`."""
-    pieces = re.findall(r"[^\W\d_]+|\d+", folded(without_suffix(file)))
-    return tuple(piece.lstrip("0") for piece in pieces if piece not in KIND_WORDS and piece != "dcm")
+    pieces = letters_and_numbers(without_suffix(file))
+    return tuple(piece for piece in pieces if piece not in KIND_WORDS and piece != "dcm")
 
 
 def _numbers(files: Sequence[str]) -> list[int]:

@@ -4,7 +4,6 @@ Rows pair with items by a column of names. Where the items are the rows of stack
 they may also pair by a column of row numbers, or simply in order.
 """
 
-import json
 import re
 import sys
 from collections import Counter
@@ -19,7 +18,7 @@ from patchwell.formats.registry import format_suffix
 from patchwell.fs.paths import Location
 from patchwell.labels.matching.names import ZERO_PADDED, ItemNames, without_decimals
 from patchwell.labels.tables.id_columns import FILE_COLUMN, choose_id_column
-from patchwell.labels.tables.large_files import NO_LIMIT, MemoryLimit, TextFile
+from patchwell.labels.tables.large_files import NO_LIMIT, MemoryLimit, TextFile, parse_json
 from patchwell.labels.tables.numbers import is_number
 from patchwell.labels.tables.rows import Row, Rows
 from patchwell.labels.tables.table import Table, checked, column_key, read_single_column, read_table
@@ -173,13 +172,8 @@ def listed_columns(label_column: str) -> list[str]:
 def _read_json(path: Location, memory: MemoryLimit, *, has_lists: bool) -> Table:
     file = TextFile(path, memory)
     text = file.json_text(_COST_A_ROW * file.count(b":"))
-    try:
-        # As pairs, so that a name given twice is noticed.
-        pairs = json.loads(text, object_pairs_hook=tuple)
-    except RecursionError:
-        raise SourceError(f"{path}: it is nested too deeply to be a label for each name") from None
-    except ValueError as error:
-        raise SourceError(f"{path}: it is not JSON ({error})") from None
+    # As pairs, so that a name given twice is noticed.
+    pairs = parse_json(text, path, object_pairs_hook=tuple)
     if has_lists and isinstance(pairs, tuple):
         pairs = tuple((name, _as_cell(labels)) for name, labels in pairs)
     if not isinstance(pairs, tuple) or any(isinstance(label, tuple | list) for _, label in pairs):

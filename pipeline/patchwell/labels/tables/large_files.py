@@ -2,9 +2,10 @@
 
 import codecs
 import io
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -82,7 +83,7 @@ class TextFile:
             memory.require(path, size)
             self._download = read_bytes(path)
         with reaching(path), self._open() as file:
-            self._survey(file)
+            self._count_bytes(file)
 
     @property
     def size(self) -> int:
@@ -137,7 +138,7 @@ class TextFile:
     def _open(self) -> BinaryIO:
         return io.BytesIO(self._download) if self._download else self.path.open("rb")
 
-    def _survey(self, file: BinaryIO) -> None:
+    def _count_bytes(self, file: BinaryIO) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")()
         is_utf8 = True
         while piece := file.read(_PIECE):
@@ -165,6 +166,16 @@ def split_lines(path: Location, text: str) -> Iterator[str]:
         yield text[start:end]
         start = end
         number += 1
+
+
+def parse_json(text: str, where: Location | str, **settings: Any) -> Any:
+    """Parse as `json.loads` does with these settings, or raise a `SourceError` that starts with `where`."""
+    try:
+        return json.loads(text, **settings)
+    except RecursionError:
+        raise SourceError(f"{where}: it is nested too deeply") from None
+    except ValueError as error:
+        raise SourceError(f"{where}: it is cut short or not valid JSON ({error})") from None
 
 
 def _endless(where: str) -> SourceError:

@@ -200,9 +200,7 @@ def points_of(
         points = replace(points, points=bare)
     if any(not error.name for error in of_points.errors):
         raise one_error(of_points.errors, can_skip=False)
-    diagnostics.reject(*of_points.errors)
-    for warning in of_points.warnings:
-        diagnostics.warn(warning)
+    diagnostics.include(of_points)
     if not (previous and of_points.errors):
         return points
 

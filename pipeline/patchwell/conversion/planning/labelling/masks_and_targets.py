@@ -28,7 +28,8 @@ from patchwell.labels.masks.formats.registry import PublishedFiles
 from patchwell.labels.masks.layers import Layered
 from patchwell.labels.masks.pictures import refuse_other_palettes
 from patchwell.labels.matching.alignment import laid_on
-from patchwell.labels.matching.pairing import awaited_layers, awaited_partners, pair, words
+from patchwell.labels.matching.names import words
+from patchwell.labels.matching.pairing import awaited_layers, awaited_partners, pair
 from patchwell.sources.axes import Reading
 from patchwell.sources.discovery import FileFilter, Found, find_files
 from patchwell.sources.opening.files import open_files

@@ -69,13 +69,13 @@ def read(content: Any, collector: Collector) -> None:
         with collector.reading():
             raise UnreadableError("none of its annotations has a `segmentation`, and boxes are not masks")
     if boxes_only:
-        collector.note("annotations that have no `segmentation` were left out")
+        collector.warn("annotations that have no `segmentation` were left out")
 
 
 def _warn_if_misplaced(outline: "_Outline", image: Source, collector: Collector) -> None:
     _, height, width = image.native.extent
     if (outline.points.min(axis=0) >= (width, height)).any() or outline.points.max() <= 1:
-        collector.note("some polygons lie outside their image or within its first pixel; are they in its pixels?")
+        collector.warn("some polygons lie outside their image or within its first pixel; are they in its pixels?")
 
 
 def _images_by_id(entries: list[Any], collector: Collector) -> dict[Any, Source | None]:

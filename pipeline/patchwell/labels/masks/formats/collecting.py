@@ -1,6 +1,5 @@
 """Finding the item that an annotation is about, and gathering each item's shapes into layers."""
 
-import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,9 +16,8 @@ from patchwell.labels.array_annotations import KIND_WORDS
 from patchwell.labels.masks.formats.coarsening import coarsened
 from patchwell.labels.masks.formats.drawing import Drawing, Shape, Stroke
 from patchwell.labels.masks.layers import Layer, drawn
-from patchwell.labels.matching.names import ItemNames
-from patchwell.labels.matching.pairing import words
-from patchwell.labels.tables.large_files import MemoryLimit, TextFile
+from patchwell.labels.matching.names import ItemNames, words
+from patchwell.labels.tables.large_files import MemoryLimit, TextFile, parse_json
 from patchwell.sources.discovery import Found
 from patchwell.sources.levels import at_full_resolution
 from patchwell.sources.source import Source
@@ -102,13 +100,7 @@ class Collector:
 
     def read_json(self, path: Location) -> Any:
         """Parse a file. Raises `SourceError` if it is no JSON, and `OptionError` if it doesn't fit in `memory`."""
-        text = TextFile(path, self.memory).json_text()
-        try:
-            return json.loads(text)
-        except RecursionError:
-            raise SourceError(f"{path}: it is nested too deeply") from None
-        except ValueError as error:
-            raise SourceError(f"{path}: it is not valid JSON ({error})") from None
+        return parse_json(TextFile(path, self.memory).json_text(), path)
 
     def image_named(self, name: str) -> Source | None:
         """Find the item of a name in a file. Raises `UnreadableError` if the name fits several."""
@@ -150,7 +142,7 @@ class Collector:
         """Record that there is no item for the annotations of this name."""
         self._strays[name] = None
 
-    def note(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         """Warn about the present file."""
         self.diagnostics.warn(message, about=[self._file.relative])
 

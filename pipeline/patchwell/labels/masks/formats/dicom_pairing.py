@@ -78,7 +78,7 @@ class Referents:
         if image is None:
             return []
         if series and _first_frame(image):
-            self._collector.note("it refers to a series that is no item, and not to the one that its name suggests")
+            self._collector.warn("it refers to a series that is no item, and not to the one that its name suggests")
             return []
         return [image]
 
@@ -152,7 +152,7 @@ class PatientGrid:
         plane = round(depth)
         if not 0 <= plane < self.image.native.extent[0]:
             if is_volume:
-                collector.note("some of it lies beyond its item's first or last slice, and was left out")
+                collector.warn("some of it lies beyond its item's first or last slice, and was left out")
             return None
         if abs(depth - plane) > _PLANE_TOLERANCE:
             raise UnreadableError(f"it lies between two slices of {self.image.id}; is one of them missing?")

@@ -30,7 +30,7 @@ def read(file: Found, tags: Any, images: list[Source], collector: Collector) -> 
     # A label map may list its background.
     names.pop(int(tags.get("PixelPaddingValue") or 0), None)
     if tags.get("SegmentationType") == "FRACTIONAL":
-        collector.note("its segments are fractional, and were cut at a half")
+        collector.warn("its segments are fractional, and were cut at a half")
     for image in images:
         collector.cover(image, names.values())
         with collector.reading(image=image):

@@ -38,7 +38,7 @@ def read(content: Any, image: Source, collector: Collector) -> None:
             for polygon in _polygons(geometry, collector):
                 top, left, bottom, right = polygon.bounds
                 if top >= height or left >= width or bottom <= 0 or right <= 0:
-                    collector.note("some areas lie outside the image; are they in its pixels, at this resolution?")
+                    collector.warn("some areas lie outside the image; are they in its pixels, at this resolution?")
                 collector.looked_for[name] = None
                 collector.draw(image, name, polygon, part_of=position, plane=_plane(geometry, image))
 
@@ -62,7 +62,7 @@ def _polygons(geometry: Any, collector: Collector) -> Iterator[Polygon]:
             if any(rings):
                 yield Polygon(tuple(points_of(ring) for ring in rings if ring))
     elif kind is None or kind in _WITHOUT_AREA:
-        collector.note("points and lines have no area, and were left out")
+        collector.warn("points and lines have no area, and were left out")
     else:
         raise UnreadableError(f"its geometry is of the unknown type {kind!r}")
 

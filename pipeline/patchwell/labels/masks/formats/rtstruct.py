@@ -40,7 +40,7 @@ def read(file: Found, tags: Any, images: list[Source], collector: Collector) -> 
                     contours[number].append(_positions(contour))
                 else:
                     without_area.add(number)
-                    collector.note("points and open contours have no area, and were left out")
+                    collector.warn("points and open contours have no area, and were left out")
 
     for image in images:
         # A structure that is only a marker, such as the isocentre, is no class.

@@ -101,7 +101,7 @@ def read(file: Found, collector: Collector, options: RunOptions) -> None:
             neighbours += _neighbours(runs, image)
     if neighbours[1] > max(2 * neighbours[0], _FEWEST_NEIGHBOURS):
         other = "columns" if options.order == "rows" else "rows"
-        collector.note(f"its runs make stripes, and would make areas with rle_order={other}")
+        collector.warn(f"its runs make stripes, and would make areas with rle_order={other}")
 
 
 def begins_like(text: str) -> bool:
@@ -168,7 +168,7 @@ def _warn_of_class_column(table: Table, run_column: int, collector: Collector, o
             continue
         recurs = len({row.cell(column) for row, _ in rows}) <= min(len(rows) // 2, _MOST_LIKELY_CLASSES)
         if recurs and len({(image_name, row.cell(column)) for row, image_name in rows}) > image_count:
-            collector.note(
+            collector.warn(
                 f"all its runs were read as one class; if {heading!r} holds their classes, rename it `class`, "
                 "or pass it as `label_column`"
             )

@@ -1,6 +1,5 @@
 """Points in JSON: copick's picks, and the CryoET Data Portal's annotations."""
 
-import json
 import math
 import re
 import sys
@@ -18,7 +17,7 @@ from patchwell.fs.paths import Location
 from patchwell.labels.points.other_columns import MOST_COLUMNS, typed
 from patchwell.labels.points.point_list import COST_A_POINT, NoPointsError, PointList, PointOptions
 from patchwell.labels.points.rotations import from_xyz
-from patchwell.labels.tables.large_files import TextFile
+from patchwell.labels.tables.large_files import TextFile, parse_json
 
 # The Portal names a file after its class, as in 100-ribosome-1.0_orientedpoint.
 _PORTAL_NAME = re.compile(r"(?i)(?:[0-9]+-)?(.+?)-[0-9.]+_(?:oriented)?point")
@@ -27,7 +26,7 @@ _ABSURD = 1e30
 
 def read_copick(path: Location, options: PointOptions) -> PointList:
     """Read a copick pick list, which holds one class of one run."""
-    document = _parse_json(TextFile(path, options.memory).json_text(), str(path))
+    document = parse_json(TextFile(path, options.memory).json_text(), path)
     if not isinstance(document, dict) or "pickable_object_name" not in document:
         raise NoPointsError("it is not a copick pick list: it has no pickable_object_name")
     for key in ("pickable_object_name", "run_name", "unit"):
@@ -55,7 +54,7 @@ def read_ndjson(path: Location, options: PointOptions) -> PointList:
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
             where = f"{path}, line {number}"
-            poses.add(_parse_json(line.rstrip("\n"), where), where)
+            poses.add(parse_json(line.rstrip("\n"), where), where)
     listed = poses.as_list(path, VOXEL)
     portal_name = _PORTAL_NAME.fullmatch(path.stem)
     return replace(listed, classes=[portal_name[1]] * len(listed.coords) if portal_name else None)
@@ -111,15 +110,6 @@ class _Poses:
             if matrix.shape == (self._side, self._side) and abs(matrix).max() < _ABSURD:
                 return matrix
         raise SourceError(f"{where}: its {self._key} must be {self._side} rows of {self._side} numbers")
-
-
-def _parse_json(text: str, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise SourceError(f"{where}: it is nested too deeply to be a list of points") from None
-    except ValueError as error:
-        raise SourceError(f"{where}: it is cut short or not JSON ({error})") from None
 
 
 def _location(point: Any, where: str) -> list[float]:
