@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -77,16 +77,15 @@ def read_labels(
     path, key = split_key(options.labels)
     if options.columns and (options.labels == FOLDERS or format_suffix(path.name)):
         raise OptionError(f"`columns` keeps columns of a table, and labels={options.labels} is none")
+    reader = VectorReader(path, diagnostics, chosen, tuple(stored_classes), memory)
     if options.labels == FOLDERS:
         folders = labels_from_folders(ids, diagnostics)
         if is_multi:
-            reader = VectorReader(path, diagnostics, chosen, tuple(stored_classes), memory)
             labels = reader.of_names({item: [str(name)] for item, name in folders.values.items()})
         else:
             labels = interpret("the folders", folders)
         return replace(labels, not_cases=labels.classes)
 
-    reader = VectorReader(path, diagnostics, chosen, tuple(stored_classes), memory)
     if format_suffix(path.name):
         if not stacked and list(ids) != sorted(ids):
             raise SourceError(
@@ -112,24 +111,32 @@ def read_labels(
         has_lists=is_multi,
         memory=memory,
     )
+    return _table_labels(matched, options, reader, partial(interpret, path))
+
+
+def _table_labels(
+    matched: ItemTable, options: Options, reader: VectorReader, interpret: Callable[[RawLabels], ItemLabels]
+) -> ItemLabels:
+    """Read a table's labels, with its folds, groups, patients and kept columns."""
     table = matched.table
+    diagnostics = reader.diagnostics
     group_column = table.find_column(options.group_by or "")
     fold_column = table.find_column(*FOLD_COLUMNS)
     subject_columns = [column for column, name in enumerate(table.column_keys) if _SUBJECT_COLUMN.fullmatch(name)]
     split_columns = [column for column in (group_column, fold_column) if column is not None]
-    kept = read_kept_columns(matched, options.columns or (), diagnostics, memory)
+    kept = read_kept_columns(matched, options.columns or (), diagnostics, reader.memory)
     other_columns = [*split_columns, *(table.require_column("columns", name) for name in kept)]
     label_columns = _label_columns(matched, options, other_columns, subject_columns)
 
-    if is_multi and label_columns:
+    if options.label_type == "multi" and label_columns:
         labels = reader.classes_in(matched, label_columns, were_named=bool(options.label_column))
     elif len(label_columns) > 1 and options.label_type == "number":
         names = listed_columns(options.label_column or "") or [(table.header or [])[column] for column in label_columns]
         labels = reader.numbers_in(matched, label_columns, names)
     elif len(label_columns) > 1:
-        labels = interpret(path, _read_one_hot(matched, label_columns, diagnostics))
+        labels = interpret(_read_one_hot(matched, label_columns, diagnostics))
     elif label_columns:
-        labels = interpret(path, _read_column(matched, label_columns[0], chosen, options.label_type))
+        labels = interpret(_read_column(matched, label_columns[0], reader.chosen, options.label_type))
     else:
         labels = ItemLabels()
     labels = replace(labels, columns=kept)
@@ -142,7 +149,7 @@ def read_labels(
         labels = replace(labels, subjects=Subjects(table.header[column], _folded_cells(matched.first_cells(column))))
     if matched.unmatched:
         rows = counted(len(matched.unmatched), "row")
-        diagnostics.warn(f"{rows} of {path.name} without an item left out: {some(matched.unmatched)}")
+        diagnostics.warn(f"{rows} of {table.path.name} without an item left out: {some(matched.unmatched)}")
     return labels
 
 

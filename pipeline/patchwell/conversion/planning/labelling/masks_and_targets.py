@@ -219,9 +219,8 @@ def read_partners(
     trusting = options.model_copy(update={"trust_headers": True})
 
     def lay_on(image: Source, mask: Source) -> Source:
-        return laid_on(
-            image, mask, Kind.MASK, trusting if format_name(mask.file.name) == NRRD else options, diagnostics
-        )
+        is_from_slicer = format_name(mask.file.name) == NRRD
+        return laid_on(image, mask, Kind.MASK, trusting if is_from_slicer else options, diagnostics)
 
     published = read_published(
         images, files.published, options, diagnostics, reading=reading, budget=budget, settling=settling, lay_on=lay_on

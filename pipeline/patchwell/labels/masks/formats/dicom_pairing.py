@@ -56,10 +56,8 @@ class Referents:
         Raises:
             UnreadableError: It is the only file, and of another series.
         """
-        series = {entry.get("SeriesInstanceUID") for path in _SERIES_PATHS for entry in nested(tags, *path)} - {
-            None,
-            "",
-        }
+        references = (entry for path in _SERIES_PATHS for entry in nested(tags, *path))
+        series = {entry.get("SeriesInstanceUID") for entry in references} - {None, ""}
         found = [image for uid in sorted(series) for image in self._by_uid.get(uid, ())]
         if found:
             return found

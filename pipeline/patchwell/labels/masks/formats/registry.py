@@ -156,9 +156,8 @@ class Reader:
                     self._items_by_path[str(image.file.path)].append(image)
             return self._items_by_path.get(str(owner)) or self._rows_named(without_suffix(owner.name))
         if run := copick.run_of(file):
-            images = [
-                collector.images[item] for item in collector.names.by_ending(run) or collector.names.in_folder(run)
-            ]
+            items = collector.names.by_ending(run) or collector.names.in_folder(run)
+            images = [collector.images[item] for item in items]
             return [image for image in images if copick.has_voxel_size_of(file, image)]
         found = collector.image_of(file, is_only_file=self.is_only_file)
         return [found] if found else []

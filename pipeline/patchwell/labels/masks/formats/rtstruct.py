@@ -42,11 +42,10 @@ def read(file: Found, tags: Any, images: list[Source], collector: Collector) -> 
                     without_area.add(number)
                     collector.warn("points and open contours have no area, and were left out")
 
+    # A structure that is only a marker, such as the isocentre, is no class.
+    classes = [name for number, name in names.items() if number in contours or number not in without_area]
     for image in images:
-        # A structure that is only a marker, such as the isocentre, is no class.
-        collector.cover(
-            image, (name for number, name in names.items() if number in contours or number not in without_area)
-        )
+        collector.cover(image, classes)
         with collector.reading(image=image):
             grid = PatientGrid.of(image)
             for number, outlines in contours.items():

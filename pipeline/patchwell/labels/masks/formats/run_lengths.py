@@ -135,7 +135,7 @@ def _read_table(file: Found, collector: Collector) -> tuple[Table, list[str]]:
 def _named_rows(
     table: Table, run_column: int, collector: Collector, options: RunOptions
 ) -> Iterator[tuple[Row, str, str | None]]:
-    """Yield each row with the names of its image and its class. The class is empty if the table has none."""
+    """Yield each row with its image's name and its class, which is "" if the table has none and None if it is blank."""
     joined_column = table.find_column(*_JOINED_COLUMNS)
     if joined_column is not None and options.label_column is None and not options.id_column:
         for row in table.rows:
@@ -156,7 +156,10 @@ def _named_rows(
     for row in table.rows:
         if not row.cell(id_column):
             raise table.row_error(row, "it names no image")
-        yield row, row.cell(id_column), "" if class_column is None else without_decimals(row.cell(class_column)) or None
+        if class_column is None:
+            yield row, row.cell(id_column), ""
+        else:
+            yield row, row.cell(id_column), without_decimals(row.cell(class_column)) or None
 
 
 def _warn_of_class_column(table: Table, run_column: int, collector: Collector, options: RunOptions) -> None:
