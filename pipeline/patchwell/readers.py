@@ -2,7 +2,7 @@
 
 A package names an `ImageFormat` in the entry point group `patchwell.readers`. The format's `read_headers` returns a
 `Header` for each array in a file, and each header has a `BlockArray` that reads any `Region` of the voxels.
-docs/plugins.md has a complete example.
+docs/how-to/reader-plugin.md has a complete example.
 """
 
 from patchwell.formats.arrays.regions import Region

@@ -92,6 +92,8 @@ def test_the_search_leads_to_a_call(tab, address, width):
 
 
 def test_no_page_scrolls_sideways(tab, address, site):
+    # Each page would otherwise index the whole manual for the search.
+    tab.route("**/workers/search.*.js", lambda route: route.fulfill(content_type="text/javascript", body=""))
     too_wide = []
     for page in sorted(path.relative_to(site).as_posix() for path in site.rglob("*.html")):
         tab.goto(address + page)
