@@ -114,6 +114,7 @@ def test_each_way_to_store_the_voxels(tmp_path, volume, rng, lines, files):
     [
         ("a.raw", "b.raw", "b.raw, which is missing"),
         ("a.raw", "../a.raw", "another folder"),
+        ("a.raw", "D:a.raw", "another folder"),
         ("a.raw", "a%03d.raw 1 8 1", "8 data files"),
         ("encoding: raw", "encoding: zrl", "encoding is zrl"),
         ("sizes: 6 5 4", "sizes: 6 5 5", "cut short"),

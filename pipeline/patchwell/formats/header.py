@@ -1,5 +1,6 @@
 """What a format's reader hands over: an array that reads in blocks, and what the file says about it."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import lru_cache
@@ -152,6 +153,14 @@ def stated_names(names: Sequence[object]) -> tuple[str, ...]:
     """Return the names that a header gives its channels, or none at all unless each has one."""
     texts = tuple(name.strip() if isinstance(name, str) else "" for name in names)
     return texts if all(texts) else ()
+
+
+def is_in_own_folder(name: str) -> bool:
+    """Tell whether a name that a header gives stays in the header's folder, on every system.
+
+    A header from elsewhere must not be able to pull any file of this machine into a dataset.
+    """
+    return name not in ("", ".", "..") and not re.search(r"[/\\]|^\w:", name)
 
 
 def shared(value: Value) -> Value:

@@ -15,7 +15,7 @@ from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region, cut
 from patchwell.formats.arrays.text import TextArray
 from patchwell.formats.arrays.views import Composite, nested_stacks
-from patchwell.formats.header import UNREAD_BYTES, BlockArray, UnreadableError
+from patchwell.formats.header import UNREAD_BYTES, BlockArray, UnreadableError, is_in_own_folder
 from patchwell.fs.paths import Location
 
 RAW = ""
@@ -87,8 +87,7 @@ def named_files(path: Location, value: str, header_end: int) -> DataFiles:
     if not any(names):
         raise UnreadableError("it is cut short or damaged: it names no data file")
     for name in names:
-        # A header from elsewhere must not be able to pull any file of this machine into a dataset.
-        if re.search(r"[/\\]", name):
+        if not is_in_own_folder(name):
             raise UnreadableError(f"its voxels are in another folder ({name}); put them beside it, and say so in it")
     return DataFiles(tuple(names), int(match["ndim"]) if match and match["ndim"] else None)
 

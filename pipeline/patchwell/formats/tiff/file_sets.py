@@ -24,7 +24,15 @@ from patchwell.errors import is_passing
 from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region, region_shape
 from patchwell.formats.arrays.views import Composite, leaves
-from patchwell.formats.header import BlockArray, Header, Traits, UnreadableError, coarser_header, stated_names
+from patchwell.formats.header import (
+    BlockArray,
+    Header,
+    Traits,
+    UnreadableError,
+    coarser_header,
+    is_in_own_folder,
+    stated_names,
+)
 from patchwell.formats.tiff.pages import check_page_chain, colour_names, open_tiff, paged_array
 from patchwell.formats.tiff.spacing import ome_spacing
 from patchwell.fs.fingerprint import fingerprint
@@ -246,9 +254,9 @@ def _held_in(holder: Location, digest: int) -> FileSet:
 
 
 def _beside(path: Location, name: str) -> Location:
-    """Find a file that the XML names. A file's content is never allowed to lead out of its folder."""
+    """Find a file that the XML names."""
     name = name.removeprefix("./")
-    if name in ("", ".", "..") or re.search(r"[/\\]|^\w:", name):
+    if not is_in_own_folder(name):
         raise UnreadableError(f"its OME metadata names {name!r}, and only files in its own folder are read")
     return path.parent / name
 
