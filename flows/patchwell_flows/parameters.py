@@ -146,6 +146,7 @@ def _check_paths_in(options: Options) -> None:
     labels_are_folder_names = str(options.labels).strip().lower() == FOLDERS
     check_paths(
         masks=options.masks,
+        annotated=options.annotated,
         paired=options.paired,
         labels=None if labels_are_folder_names else options.labels,
         classes=class_file(options),

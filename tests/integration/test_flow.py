@@ -400,12 +400,12 @@ def test_the_printed_line_runs_and_inherits_the_stored_options(served, api, cube
     assert {name for name, field in fields.items() if "default" not in field} == set(OPTION_FIELDS)
 
 
-@pytest.mark.parametrize("where", ["options", "source"])
-def test_a_relative_path_fails_the_run(served, api, cube, tmp_path, where):
-    given = {"options": {"points": "picks.csv"}, "source": [{"source": str(cube), "points": "picks.csv"}]}
+@pytest.mark.parametrize(("where", "option"), [("options", "points"), ("source", "points"), ("options", "annotated")])
+def test_a_relative_path_fails_the_run(served, api, cube, tmp_path, where, option):
+    given = {"options": {option: "picks.csv"}, "source": [{"source": str(cube), option: "picks.csv"}]}
     run = run_here(served, "manual", **{"source": str(cube), "output": f"{tmp_path}/out", where: given[where]})
     assert (run.state.is_failed(), (tmp_path / "out").exists()) == (True, False)
-    assert re.search("points='picks.csv'.*give an absolute path", run.state.message)
+    assert re.search(f"{option}='picks.csv'.*give an absolute path", run.state.message)
 
 
 def test_a_deployment_takes_several_sources(served, api, cube, tmp_path):
