@@ -4,7 +4,8 @@ They are written and read here, not through zarr-python, which would add half a 
 dataset, start threads in processes that go on to fork, and read a lost chunk as zeros.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from patchwell.store.forms import number_type, typed, whole
 from patchwell.store.records import METADATA, json_bytes, read_metadata
 
 BYTES_CODEC = {"name": "bytes", "configuration": {"endian": "little"}}
+# A small file takes its time in waiting for the disk or the server, and either serves many such waits at once.
+_WRITING_THREADS = 16
 
 
 def array_metadata(
@@ -59,6 +62,12 @@ def write_array(folder: Location, array: NDArray[Any]) -> None:
     attributes = {"patchwell": {"xxh3": xxhash.xxh3_64_hexdigest(data)}}
     chunk = [max(side, 1) for side in array.shape]
     write_file(folder / METADATA, array_metadata(array.shape, array.dtype, chunk, BYTES_CODEC, attributes=attributes))
+
+
+def write_arrays(folder: Location, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """Write several arrays at a time, each at its path below `folder`."""
+    with ThreadPoolExecutor(_WRITING_THREADS, "patchwell-column") as pool:
+        list(pool.map(write_array, [folder / path for path in arrays], arrays.values()))
 
 
 def read_array(folder: Location) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from patchwell.errors import DatasetError
 from patchwell.fs import files
 from patchwell.fs.failures import unless_passing
 from patchwell.fs.paths import Location
-from patchwell.store.arrays import as_bytes, write_array
+from patchwell.store.arrays import as_bytes, write_arrays
 from patchwell.store.locations import ItemLocations
 from patchwell.store.parts.item_record import ItemFlag
 from patchwell.store.records import finish_tree, json_bytes, write_group
@@ -109,7 +109,7 @@ def publish_version(root: Location, previous: Version | None, contents: Contents
     name = f"{now:%Y%m%dT%H%M%SZ}-{files.unique_suffix()}"
     folder = root / VERSIONS / name
     files.each(root, write_group, [folder / table for table in record["tables"]])
-    files.each(root, lambda path: write_array(folder / path, columns[path]), columns)
+    write_arrays(folder, columns)
     history = {"created": now.isoformat(), "previous": current_version(root), "digest": digest}
     rules = {
         "reading_rules": READING_RULES,

@@ -17,9 +17,9 @@ from patchwell.errors import DatasetError
 from patchwell.formats.arrays.regions import Region
 from patchwell.formats.header import BlockArray, UnreadableError
 from patchwell.formats.in_place.trees import Description, leaf_regions, restore_tree, whole_region
-from patchwell.fs import failures, files
+from patchwell.fs import failures
 from patchwell.fs.paths import Location
-from patchwell.store.arrays import read_array, write_array
+from patchwell.store.arrays import read_array, write_arrays
 from patchwell.store.forms import COUNT, Form, typed
 from patchwell.store.links.blocks import BlockGrid, DecodedBlocks
 from patchwell.store.links.linked_file import LinkedFile
@@ -90,7 +90,7 @@ def letters_of(axes: Axes) -> str:
 def write_links(folder: Location, columns: Columns) -> None:
     """Write a table of links."""
     write_group(folder)
-    files.each(folder, lambda name: write_array(folder / name, columns[name]), columns)
+    write_arrays(folder, columns)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from patchwell.core.quantiles import Quantiles
 from patchwell.core.space.geometry import Triple, round_up, triple
 from patchwell.fs import files
 from patchwell.fs.paths import Location
-from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_array, write_array
+from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_array, write_arrays
 from patchwell.store.forms import texts, typed, whole
 from patchwell.store.parts.item_record import ItemRecord, ItemRecords, MaskIds
 from patchwell.store.parts.layout import default_chunk
@@ -166,7 +166,7 @@ class PackFields:
         """Write the columns, along with some others."""
         columns = {name: column[: self._rows] for name, column in (self._columns | self._optional_columns).items()}
         columns |= others
-        files.each(folder, lambda name: write_array(folder / name, columns[name]), columns)
+        write_arrays(folder, columns)
 
 
 @dataclass(frozen=True)
