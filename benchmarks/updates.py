@@ -55,10 +55,14 @@ def prepare_here(source: Path, output: Path) -> Reading:
 
 
 def beside_release(folder: Path, rounds: int) -> bool:
-    """Rerun on many files: as usual, and without the record of the last run, as after any change to one of them."""
+    """Rerun on many images and masks: as usual, and without the last run's record, as after a change to one."""
     release, raw, output = unpack_release(folder), folder / "small", folder / "small.zarr"
     write_files(raw, FILES, 16)
-    time_prepare(release, raw, output)
+    masks = folder / "masks"
+    masks.mkdir()
+    for image in raw.iterdir():
+        np.save(masks / image.name, np.eye(16, dtype=np.uint8))
+    time_prepare(release, raw, output, masks=str(masks))
     before, planning, unchanged = [], [], []
     for _ in range(rounds):
         shutil.rmtree(output / "last_run", ignore_errors=True)
@@ -70,7 +74,8 @@ def beside_release(folder: Path, rounds: int) -> bool:
         f"{min(unchanged):.2f} s against {min(before):.2f} s, {gain:.1f}×; "
         f"{min(before) / min(planning):.1f}× if it has to read every header"
     )
-    return verdict(f"a rerun on {FILES:,} files, beside the release", figure, f"{RERUN_GAIN}×", gain >= RERUN_GAIN)
+    name = f"a rerun on {FILES:,} images with masks, beside the release"
+    return verdict(name, figure, f"{RERUN_GAIN}×", gain >= RERUN_GAIN)
 
 
 def measure(folder: Path) -> list[bool]:
