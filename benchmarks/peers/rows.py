@@ -66,6 +66,12 @@ def _warm(side: int, steps: int) -> Row:
     return Row(f"warm{side}", f"Random {side}³ patches", work, readers, 2, rounds=5)
 
 
+def _half(side: int, steps: int, dtype: str) -> Row:
+    work = replace(_random(side, steps), options={"image_dtype": dtype})
+    readers = [_ours(work), Reader("MONAI CacheDataset", volumes.monai_cached, (data.tomograms,))]
+    return Row(f"{dtype}-{side}", f"Random {side}³ patches in {dtype}", work, readers, 2.5)
+
+
 def _spheres(side: int, steps: int) -> Row:
     work = replace(_random(side, steps), options={"sampler": "balanced", "augment": True, "target": "sphere"})
     files = (data.tomograms, data.sphere_masks)
@@ -117,6 +123,10 @@ def _rows() -> list[Row]:
     return [
         _warm(64, 100),
         _warm(96, 40),
+        _half(64, 100, "float16"),
+        _half(96, 40, "float16"),
+        _half(64, 100, "bfloat16"),
+        _half(96, 40, "bfloat16"),
         _spheres(64, 50),
         _spheres(96, 16),
         _cold(64),
