@@ -19,6 +19,7 @@ import xxhash
 
 from patchwell.core.arrays import Integers
 from patchwell.core.space.geometry import ceil_div
+from patchwell.fs import system
 from patchwell.fs.open_files import OpenFile
 from patchwell.reader.kernels.chunks import list_unmarked
 from patchwell.store.parts.shard_files import FileShard, RemoteShard
@@ -60,6 +61,8 @@ class ShardCopy(FileShard):
         self._renewed_at = -_RENEWAL_SECONDS - 1
         self._file_length = copy_length(origin.length)
         chunks = len(origin.index)
+        if not system.MAPPINGS_SHOW_WRITES:  # It is written to while it is open.
+            max_mapped = 0
         super().__init__(origin.path, origin.length, origin.storage, chunks, file, self._file_length, max_mapped)
 
     def renew(self) -> bool:
