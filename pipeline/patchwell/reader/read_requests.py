@@ -18,13 +18,17 @@ from patchwell.reader.kernels.filling import converter_for, filler_for
 from patchwell.reader.kernels.gather import READ_REQUEST, gather
 from patchwell.reader.output_buffer import OutputBuffer
 from patchwell.reader.request_ranges import ranges_of
-from patchwell.store.parts.part import ShardRegion
+from patchwell.store.parts.part import Part, ShardRegion
 from patchwell.store.parts.shard_files import Shard, ShardAccess
+from patchwell.store.parts.storage import Storage
 
 # (windows, channels, 3): the centre, gain and bias that make a value `(stored - centre) * gain + bias`.
 Coefficients = NDArray[np.floating[Any]]
 # The least and the greatest value to which results are clipped.
 Bounds = tuple[float, float]
+# Consecutive boxes from one item: its part, its row, the number of boxes and their coefficients.
+# There is one for each item of a batch, and a plain tuple is the quickest to make.
+ItemBoxes = tuple[Part, int, int, Coefficients]
 
 UNBOUNDED = (-math.inf, math.inf)
 
@@ -33,6 +37,8 @@ _Request = tuple[tuple[int, ...], Coefficients, Shard | None]
 
 # Boxes that wait in memory are gathered once they take this much.
 _MOST_HELD_BYTES = 2**25
+# A copy of this size is gathered at once. It is then still in the processor's cache, and the next reuses its memory.
+_LARGE_COPY_BYTES = 2**19
 
 
 class MemoryChunks(NamedTuple):
@@ -46,6 +52,27 @@ class MemoryChunks(NamedTuple):
     chunk: Triple
     # The voxels of the item that they are read for, from the first chunk's corner on.
     covered: Box
+
+
+class RequestTable(NamedTuple):
+    """The requests for one compiled call."""
+
+    # A row of int64 for each request, with the fields of a `READ_REQUEST`.
+    fields: Integers
+    # Each request's coefficients, and its shard. Chunks in memory have none.
+    coefficients: Sequence[Coefficients]
+    shards: Sequence[Shard | None]
+    # The stored type of them all.
+    dtype: np.dtype[Any]
+
+
+def request_fields(
+    access: ShardAccess, storage: Storage, boxes: range, region: ShardRegion, size: Triple
+) -> tuple[int, ...]:
+    """Return the fields of the `READ_REQUEST` for what some boxes of one size take from a region."""
+    _, first_entry, span, start, shape = region
+    scalars = (boxes.start, len(boxes), storage.channels, storage.is_mask, first_entry)
+    return access + scalars + storage.chunk + span + start + shape + size
 
 
 class ReadRequests:
@@ -62,7 +89,7 @@ class ReadRequests:
         self._bounds = bounds
         self._read_ahead = read_ahead
         # The kernel takes one stored type and one precision at a time.
-        self._by_types = defaultdict[tuple[np.dtype[Any], np.dtype[Any]], list[_Request]](list)
+        self._by_types: defaultdict[tuple[np.dtype[Any], np.dtype[Any]], list[_Request]] = defaultdict(list)
         self._shards: set[Shard] = set()
         # The arrays that requests point into.
         self._held: list[NDArray[Any]] = []
@@ -77,9 +104,7 @@ class ReadRequests:
     ) -> None:
         """Queue what some boxes take from one region. If too many files are open, the queue is gathered at once."""
         storage = shard.storage
-        _, first_entry, span, start, shape = region
-        scalars = (boxes.start, len(boxes), storage.channels, storage.is_mask, first_entry)
-        fields = access + scalars + storage.chunk + span + start + shape + self._output.size_of(boxes.start)
+        fields = request_fields(access, storage, boxes, region, self._output.size_of(boxes.start))
         self._by_types[storage.dtype, coefficients.dtype].append((fields, coefficients, shard))
         if shard not in self._shards:
             self._shards.add(shard)
@@ -99,6 +124,9 @@ class ReadRequests:
         addresses = values.ctypes.data + channel_stride * np.arange(channels)
         chunks = MemoryChunks([values], dtype, addresses.reshape(-1, 1), chunk, Box(start, (depth, height, width)))
         self.add_chunks(chunks, box, coefficients)
+        is_copy = values.flags.writeable  # Views of a mapped file or of a cached block are read-only.
+        if is_copy and values.nbytes >= _LARGE_COPY_BYTES:
+            self.gather()
 
     def add_chunks(self, chunks: MemoryChunks, box: int, coefficients: Coefficients) -> None:
         """Queue what one box takes from chunks in memory, which the kernel reads as a shard that spans them all."""
@@ -127,16 +155,19 @@ class ReadRequests:
 
     def gather(self) -> None:
         """Carry out the queued reads. Raises `DatasetError` if a shard is damaged."""
-        for (dtype, precision), group in self._by_types.items():
-            self._gather_group(group, dtype, precision)
+        for (dtype, _), group in self._by_types.items():
+            fields, coefficients, shards = zip(*group, strict=True)
+            self.gather_table(RequestTable(np.array(fields, np.int64), coefficients, shards, dtype))
         self._by_types.clear()
         self._shards.clear()
         self._held.clear()
         self._held_bytes = 0
 
-    def _gather_group(self, group: list[_Request], dtype: np.dtype[Any], precision: np.dtype[Any]) -> None:
-        fields, coefficients, shards = zip(*group, strict=True)
-        requests = np.array(fields, np.int64).view(READ_REQUEST)[:, 0]
+    def gather_table(self, table: RequestTable) -> None:
+        """Carry out requests that aren't queued. Their coefficients must all have one shape and one precision."""
+        fields, coefficients, shards, dtype = table
+        requests = fields.view(READ_REQUEST)[:, 0]
+        precision = coefficients[0].dtype
         least, greatest = self._bounds
         # Where float32 holds what is stored, several windows can share one pass over it.
         shares_windows = len(coefficients[0]) > 1 and precision == np.float32

@@ -1,6 +1,7 @@
 """The bytes that the kernel will read for some requests, so that the disk can be told in advance.
 
-Every first read needs this, so it is NumPy, and takes no time to compile.
+`kernels.chunks.find_touched` answers the same question for one request, compiled, since a compressed or remote read
+asks it for every item. Every first read needs this one, so it is NumPy, and takes no time to compile.
 """
 
 import ctypes

@@ -23,18 +23,15 @@ from patchwell.reader.fetching import FetchQueue, Holder
 from patchwell.reader.linked_reading import LinkedReader, UsedFiles
 from patchwell.reader.output_buffer import OutputBuffer
 from patchwell.reader.pictures import PictureRequest, overlap_of
-from patchwell.reader.read_requests import UNBOUNDED, Bounds, Coefficients, ReadRequests
+from patchwell.reader.read_requests import UNBOUNDED, Bounds, Coefficients, ItemBoxes, ReadRequests
 from patchwell.reader.shard_copy import ShardCopy
+from patchwell.reader.stacks import table_for_stacks
 from patchwell.store.parts.pack import Pack
 from patchwell.store.parts.part import Part, ShardRegion
 from patchwell.store.parts.shard_files import FileShard, RemoteShard
 
 # The coefficients that leave one channel's values as they are.
 AS_STORED: Coefficients = np.array([[[0, 1, 0]]], np.float32)
-
-# Consecutive boxes from one item: its part, its row, the number of boxes and their coefficients.
-# There is one for each item of a batch, and a plain tuple is the quickest to make.
-ItemBoxes = tuple[Part, int, int, Coefficients]
 
 # Enough for a pass over an item, which reads a chunk's boxes one after another.
 _BRIEF_DECODED_BYTES = 2**26
@@ -138,8 +135,11 @@ class VoxelReader:
         assert sum(count for _, _, count, _ in runs) == len(origins)
         if self._cache is not None:
             self._close_idle_copies()
-        in_place = ReadRequests(output, origins, bounds, self._read_ahead)
-        chunks = ChunkReader(in_place, ReadRequests(output, origins, bounds))
+        from_shards = ReadRequests(output, origins, bounds, self._read_ahead)
+        if table := table_for_stacks(runs, output, self._local_shard):
+            from_shards.gather_table(table)
+            return
+        chunks = ChunkReader(from_shards, ReadRequests(output, origins, bounds))
         to_fetch = FetchQueue()
         from_sources = ReadRequests(output, origins, bounds)
         used_files = UsedFiles()
@@ -158,7 +158,7 @@ class VoxelReader:
             if storage.compression == "none" and is_local(part.folder):
                 for region in regions:
                     shard = self._local_shard(part, region.shard)
-                    in_place.add(shard, shard.access, boxes, region, coefficients)
+                    from_shards.add(shard, shard.access, boxes, region, coefficients)
             elif isinstance(part, Pack) and storage.holds_files:
                 (region,) = regions
                 for box in boxes:
@@ -173,7 +173,7 @@ class VoxelReader:
                         self._provide(to_fetch, part, region.shard, request.spans, partial(chunks.add, request))
         to_fetch.flush()
         chunks.flush()
-        in_place.gather()
+        from_shards.gather()
         from_sources.gather()
         for file in used_files:  # One may have been written to while it was read.
             file.check_stamp()

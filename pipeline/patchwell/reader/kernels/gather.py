@@ -234,7 +234,7 @@ def _find_pieces(
             is_absent = (request.sparse != 0) & (offset == ABSENT) & (length == ABSENT)
             is_inside = (offset >= 0) & (offset <= request.data_bytes - chunk_bytes)
             is_present = is_inside & (length == chunk_bytes) & (offset % itemsize == 0)
-            if not is_present | is_absent:
+            if not (is_present | is_absent):
                 return -1
             any_present |= is_present
             top = max(ys[0], y * height)
