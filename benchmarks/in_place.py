@@ -118,7 +118,7 @@ def mrc_row(folder: Path, shape: tuple[int, ...]) -> bool:
         contenders = {
             "mrcfile.mmap + NumPy": peer_epoch(lambda boxes: [data[box] for box in boxes], shape, batches),
             "Patchwell": own_epoch(dataset, batches),
-            "Patchwell, not mapped": own_epoch(dataset, batches, io="read"),
+            "Patchwell, beyond max_mapped": own_epoch(dataset, batches, max_mapped=data.nbytes // 4),
             "a bare copy, not normalised": copying_epoch(data, batches),
         }
         peer, own, *_ = race(contenders, batches)

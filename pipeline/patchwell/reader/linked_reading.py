@@ -16,6 +16,7 @@ from patchwell.formats.arrays.raw import RawArray
 from patchwell.formats.arrays.regions import Region, region_shape
 from patchwell.formats.header import BlockArray
 from patchwell.formats.in_place.trees import leaf_regions
+from patchwell.fs.open_files import ReadAhead
 from patchwell.fs.paths import is_local
 from patchwell.reader.plain_files import Mappings, PlainFile
 from patchwell.reader.read_requests import Coefficients, MemoryChunks, ReadRequests
@@ -34,13 +35,14 @@ class LinkedReader:
     """Keeps the arrays, the mappings and the decoded blocks that it last used. It holds no lock and no open file.
 
     Args:
-        max_mapped: A file is mapped only if the process then maps no more bytes than this.
+        max_mapped: A file stays mapped only if the process then maps no more bytes than this.
         max_decoded: The most bytes of decoded blocks to keep.
     """
 
     def __init__(self, max_mapped: int, max_decoded: int) -> None:
         self._max_mapped = max_mapped
         self._mappings = Mappings()
+        self._read_ahead = ReadAhead()
         self.blocks = DecodedBlocks(max_decoded)
         # The least recently used comes first.
         self._arrays = OrderedDict[tuple[Links, int], LinkedArray]()
@@ -87,7 +89,7 @@ class LinkedReader:
 
     def _quickest(self, file: LinkedFile) -> BlockArray:
         if isinstance(file.array, RawArray) and is_local(file.path):
-            return PlainFile(file, self._max_mapped, self._mappings)
+            return PlainFile(file, self._max_mapped, self._mappings, self._read_ahead)
         return file
 
 

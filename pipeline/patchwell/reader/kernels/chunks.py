@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from patchwell.core.arrays import Integers
 from patchwell.core.compiled import inner, kernel, short_kernel
 from patchwell.core.space.geometry import Triple
-from patchwell.fs.system.kernel_calls import pread
-from patchwell.reader.kernels.filling import ABSENT
+from patchwell.reader.kernels.filling import ABSENT, read_exactly
 
 # The columns of the table that `decompress` takes. Where the file is -1, the source is an address and not an offset.
 FILE, SOURCE, LENGTH, TARGET, TARGET_LENGTH = range(5)
@@ -169,12 +168,8 @@ def _decompress(table: Integers, function: int, context: int, scratch: int) -> t
         source = table[row, SOURCE]
         length = table[row, LENGTH]
         if table[row, FILE] >= 0:
-            done = 0
-            while done < length:
-                received = pread(table[row, FILE], scratch + done, length - done, source + done)
-                if received <= 0:
-                    return row, _UNREADABLE
-                done += received
+            if not read_exactly(table[row, FILE], scratch, length, source):
+                return row, _UNREADABLE
             source = scratch
         result = _call_zstd(function, (context, table[row, TARGET], table[row, TARGET_LENGTH], source, length))
         if result != table[row, TARGET_LENGTH]:

@@ -10,7 +10,7 @@ import numpy as np
 from numba import from_dtype, int64, typeof
 from numpy.typing import NDArray
 
-from patchwell.core.compiled import variant
+from patchwell.core.compiled import inner, variant
 from patchwell.fs.system.kernel_calls import pread
 from patchwell.reader.kernels.variants import address_of, caller
 from patchwell.reader.kernels.vectors import convert_row, prefetch_soon
@@ -31,6 +31,10 @@ PIECE = np.dtype(
 )
 # The index's mark for a chunk that was left out, read as a signed number.
 ABSENT = -1
+
+_WIDEST_CHUNK = 64
+# So many float32 values are a cache line.
+_PREFETCH_STEP = 16
 
 # The centre, gain, bias, least and greatest value of one window and channel.
 Conversion = tuple[float, float, float, float, float]
@@ -76,6 +80,10 @@ def _convert_rows(
     for row in range(rows):
         source = row * stored_stride
         prefetch_soon(stored, source + ahead)
+        if stored_stride > _WIDEST_CHUNK:
+            # These are a source's rows. They lie too far apart for the processor to fetch their middles by itself.
+            for x in range(_PREFETCH_STEP, length, _PREFETCH_STEP):
+                prefetch_soon(stored, source + ahead + x)
         prefetch_soon(stored, source + ahead + length - 1)
         convert_row(stored, source, slab, row * slab_stride, length, conversion, precise_like)
 
@@ -91,13 +99,21 @@ def _read_chunks(file: int, pieces: NDArray[Any], count: int, chunk_bytes: int, 
             while stop < count and pieces[stop].chunk_start == start + (stop - first) * chunk_bytes:
                 stop += 1
             wanted = (stop - first) * chunk_bytes
-            done = 0
-            while done < wanted:
-                received = pread(file, scratch + first * chunk_bytes + done, wanted - done, start + done)
-                if received <= 0:
-                    return -1
-                done += received
+            if not read_exactly(file, scratch + first * chunk_bytes, wanted, start):
+                return -1
             for number in range(first, stop):
                 pieces[number].chunk_start = number * chunk_bytes
         first = stop
     return 0
+
+
+@inner
+def read_exactly(file: int, address: int, length: int, start: int) -> bool:
+    """Read bytes of a file to an address. Returns False if the file ends first, or fails."""
+    done = 0
+    while done < length:
+        received = pread(file, address + done, length - done, start + done)
+        if received <= 0:
+            return False
+        done += received
+    return True

@@ -217,6 +217,17 @@ def clear_bytes(_: Any, address: Any, length: Any) -> Any:
 
 
 @_intrinsic
+def copy_bytes(_: Any, source: Any, target: Any, length: Any) -> Any:
+    """Copy bytes from one address to another. The two stretches must not overlap."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        source, target = (builder.inttoptr(address, _BYTE_POINTER) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], itemsize=1)
+
+    return types.none(types.intp, types.intp, types.intp), build
+
+
+@_intrinsic
 def repeat_line(_: Any, source: Any, target: Any, length: Any) -> Any:
     """Fill so many bytes from an aligned address on with the cache line at another, past the cache."""
 
