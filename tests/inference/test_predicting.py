@@ -140,6 +140,24 @@ def test_the_output_is_an_ome_zarr_image_of_the_same_scores(job, tmp_path, to_so
         pw.predict(item, identity, output=tmp_path / "scores.zarr")
 
 
+def test_overwrite_replaces_a_file_once_the_new_one_is_whole_but_never_a_folder(job, tmp_path):
+    item = job[1][0]
+    output = tmp_path / "scores.tif"
+    output.write_text("earlier")
+    with pytest.raises(pw.OptionError, match="pass overwrite=True"):
+        pw.predict(item, identity, output=output)
+    with pytest.raises(ZeroDivisionError):
+        pw.predict(item, lambda batch: 1 / 0, output=output, overwrite=True)
+    assert output.read_text() == "earlier"
+    pw.predict(item, identity, output=output, overwrite=True)
+    assert output.read_bytes() == pw.predict(item, identity, output=tmp_path / "new.tif").read_bytes()
+
+    for name in ("folder.zarr", "folder.tif"):
+        write_npy(tmp_path / name / "kept.npy", np.eye(2))
+        with pytest.raises(pw.OptionError, match="is there already"):
+            pw.predict(item, identity, output=tmp_path / name, overwrite=True)
+
+
 @pytest.mark.parametrize(
     ("shape", "options"),
     [((40, 30, 50), {"resample": "23A"}), ((70, 50), {"resize": (20, 31)}), ((33, 9, 20), {"resize": 8})],

@@ -39,13 +39,15 @@ class NewFile:
     writer: Writer
 
     @classmethod
-    def checked(cls, path: Location) -> "NewFile":
-        """Raises `OptionError` unless the file is local, of a format that can be written, and not there yet."""
+    def checked(cls, path: Location, overwrite: bool = False, cure: str = "choose a new name") -> "NewFile":
+        """Raise `OptionError` unless the file is local, of a format that can be written, and new or to be replaced."""
         writer = writer_for(path.name)
         if writer is None or not is_local(path):
             raise OptionError(f"{path}: expected a local file whose name ends in one of {', '.join(WRITTEN_SUFFIXES)}")
-        if path.exists():
-            raise OptionError(f"{path}: it is there already; choose a new name")
+        if path.is_dir():
+            raise OptionError(f"{path}: it is there already, as a folder; choose a new name")
+        if path.exists() and not overwrite:
+            raise OptionError(f"{path}: it is there already; {cure}")
         return cls(path, writer)
 
     def holds_whole_numbers(self, integer_range: ValueRange | None) -> bool:
@@ -86,7 +88,7 @@ class NewFile:
                     self.writer.finish(written, _summary(moments))
                 if self.path.suffix.lower() == ".gz":
                     written = _gzipped(written)
-                written.rename(self.path)
+                written.replace(self.path)
 
         shape = f"{dimensions(geometry.shape)} {header.dtype}, {counted(geometry.channels, 'channel')}"
         return f"Wrote {self.path}: {self.writer.name}, {shape}, voxel size {spacing_text(geometry.spacing)}"

@@ -52,6 +52,7 @@ def predict(
     output: StrPath | None = None,
     mirror: str | None = None,
     argmax: bool = False,
+    overwrite: bool = False,
 ) -> Any:
     """Run a model over overlapping windows of an item, and blend its scores into one array.
 
@@ -73,10 +74,11 @@ def predict(
         to_source: Whether to map the scores back to the file's own grid, undoing any `resize`, `resample`,
             `orient` or `crop`. Where the item was cropped, every score is 0. By default they are mapped back only if
             `output` names a file.
-        output: A new `.nii`, `.nii.gz`, `.mrc`, `.tif` or `.nrrd` file to write, which overlays the source. Any other
-            name is a new folder for an OME-Zarr image. Memory then doesn't grow with the item's depth.
+        output: A `.nii`, `.nii.gz`, `.mrc`, `.tif`, `.ome.tif` or `.nrrd` file to write, which overlays the source. Any
+            other name is a new folder for an OME-Zarr image. Memory then doesn't grow with the item's depth.
         mirror: Axes such as `"zyx"`. The scores are averaged over all the mirror images along them.
         argmax: Whether to give the number of each voxel's highest score. The scores are then never held whole.
+        overwrite: Whether `output` may replace a file, once the new one is whole. A folder is never replaced.
 
     Returns:
         A float32 array of (K, *shape), or of (*shape, K) with `channels_last`. With `argmax` it has the item's shape,
@@ -110,7 +112,10 @@ def predict(
     ensemble = Ensemble(fn, mirror, window, flag("channels_last", channels_last), reader.id)
     argmax = flag("argmax", argmax)
     place = None if output is None else located(output)
-    file = NewFile.checked(place) if place and writer_for(place.name) else None
+    overwrite = flag("overwrite", overwrite)
+    file = None
+    if place and writer_for(place.name):
+        file = NewFile.checked(place, overwrite, cure="choose a new name, or pass overwrite=True")
     to_source = file is not None if to_source is None else flag("to_source", to_source)
     _warn_of_mismatches(reader, preprocessing)
 
