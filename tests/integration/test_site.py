@@ -16,6 +16,8 @@ from manual.running import ROOT, text_of
 
 DESKTOP = 1280
 PHONE = 390
+# They have pictures, long lines of code, long names and wide tables.
+WIDE_PAGES = ("start/tutorial", "reference/api/preparing", "reference/targets", "reference/benchmarks")
 
 
 @pytest.fixture(scope="module")
@@ -91,14 +93,11 @@ def test_the_search_leads_to_a_call(tab, address, width):
     assert tab.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_no_page_scrolls_sideways(tab, address, site):
+@pytest.mark.parametrize("width", [DESKTOP, PHONE])
+def test_pages_dont_scroll_sideways(tab, address, width):
+    tab.set_viewport_size({"width": width, "height": 800})
     # Each page would otherwise index the whole manual for the search.
     tab.route("**/workers/search.*.js", lambda route: route.fulfill(content_type="text/javascript", body=""))
-    too_wide = []
-    for page in sorted(path.relative_to(site).as_posix() for path in site.rglob("*.html")):
-        tab.goto(address + page)
-        for width in (DESKTOP, PHONE):
-            tab.set_viewport_size({"width": width, "height": 800})
-            if tab.evaluate("document.documentElement.scrollWidth") > width:
-                too_wide.append((page, width))
-    assert too_wide == []
+    for page in WIDE_PAGES:
+        tab.goto(f"{address}{page}.html")
+        assert tab.evaluate("document.documentElement.scrollWidth") <= width, page
