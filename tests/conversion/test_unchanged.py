@@ -16,6 +16,7 @@ from patchwell.conversion.run import Stages
 from patchwell.fs import system
 from patchwell.store.parts.part import mark_part
 from patchwell.store.pruning import Pruned
+from support.systems import needs_links
 
 
 class Job:
@@ -227,14 +228,12 @@ def test_a_file_that_only_the_last_run_saw_is_missed(job):
     assert any("without a source" in note for note in job.run().notes)
 
 
+@needs_links
 def test_a_link_that_leads_elsewhere_now_is_followed(job, tmp_path):
     np.save(tmp_path / "first.npy", np.eye(8))
     np.save(tmp_path / "second.npy", np.tri(8))
     link = tmp_path / "latest.npy"
-    try:
-        link.symlink_to(tmp_path / "first.npy")
-    except OSError:
-        pytest.skip("this user may not make links")
+    link.symlink_to(tmp_path / "first.npy")
     (job.images / "a.npy").unlink()
     (job.images / "a.npy").symlink_to(link)
     job.run_until_quick()
