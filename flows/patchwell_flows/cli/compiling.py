@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import patchwell as pw
+from patchwell.core.compile_notice import QUIET
 from patchwell.core.compiled import cache_files
-from patchwell.core.compiler import QUIET
 from patchwell.core.messages import counted
 from patchwell_flows.cli.simulation import simulate_tomograms
 

@@ -13,11 +13,18 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import numpy as np
-from numba.core import caching, serialize
-from numba.core.compiler import CompileResult
+from numba.core import caching
 from numba.extending import is_jitted
 
-from patchwell.core.compiler import Kernel, KernelCompiler, Part
+from patchwell.core.compile_notice import watch
+
+# The releases of numba whose private methods `compiler` may override. Add one once the tests pass with it here.
+# Any other compiles in its own way, which takes longer and gives the same results.
+_TESTED_RELEASES = {"0.68"}
+_IS_TESTED_RELEASE = ".".join(numba.__version__.split(".")[:2]) in _TESTED_RELEASES
+
+if _IS_TESTED_RELEASE:
+    from patchwell.core import compiler
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -49,8 +56,13 @@ def variant(function: Function) -> Function:
 
 
 def _cached(function: Function, **options: Any) -> Function:
-    compiled: Any = Kernel(function, targetoptions=_OPTIONS | options, pipeline_class=KernelCompiler)
-    compiled.as_part = _part(function, _nrt=options.get("_nrt", True), forceinline=False)
+    options = _OPTIONS | options
+    if _IS_TESTED_RELEASE:
+        as_part = _part(function, _nrt=options.get("_nrt", True), forceinline=False)
+        compiled = compiler.make_kernel(function, options, as_part)
+    else:
+        compiled = numba.jit(function, **options)
+    watch(compiled)
     # numba has no public way to choose a cache.
     compiled._cache = _DiskCache(function, compiled)  # noqa: SLF001
     return cast(Function, compiled)
@@ -71,7 +83,9 @@ def routine(function: Function) -> Function:
 
 def _part(function: Function, **options: Any) -> Function:
     """Only kernels may call it, since it has no wrapper for Python."""
-    return cast(Function, Part(function, targetoptions=_OPTIONS | options | {"no_cpython_wrapper": True}))
+    options = _OPTIONS | options | {"no_cpython_wrapper": True}
+    part = compiler.make_part(function, options) if _IS_TESTED_RELEASE else numba.jit(function, **options)
+    return cast(Function, part)
 
 
 def stamp_of(compiled: Any) -> str:
@@ -100,6 +114,8 @@ class _DiskCache(caching.NullCache):
     numba's own cache notices changes in the kernel's file only, and doesn't read a folder that it can't write, such as
     that of a container image. It also numbers its files through an index that has no lock. Two processes that save at
     once can take the same number, and one signature then gets the machine code of the other.
+
+    Saving and loading take private methods of numba. Whatever fails in either, the kernel is compiled instead.
     """
 
     def __init__(self, function: Callable[..., object], compiled: Any) -> None:
@@ -109,23 +125,38 @@ class _DiskCache(caching.NullCache):
         self._prefix = f"{self._source.stem}.{function.__name__}.{sys.implementation.cache_tag}"
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return self._load(sig, target_context)
+        except Exception:
+            return None
+
+    def save_overload(self, sig: Any, cres: Any) -> None:
+        try:
+            file = self._save(sig, cres)
+        except Exception:
+            file = None
+        _cache_files.append(file)
+
+    def _load(self, signature: Any, target_context: Any) -> Any:
+        from numba.core.compiler import CompileResult
+
         target_context.refresh()
-        name = self._name(stamp_of(self._compiled), sig, target_context.codegen())
+        name = self._name(stamp_of(self._compiled), signature, target_context.codegen())
         for folder in self._folders():
             try:
                 content = pickle.loads((folder / name).read_bytes())
             except (OSError, EOFError, pickle.UnpicklingError):  # It is missing, or was cut short by a power failure.
                 continue
+            result = CompileResult._rebuild(target_context, *content)  # noqa: SLF001
             _cache_files.append(folder / name)
-            return CompileResult._rebuild(target_context, *content)  # noqa: SLF001
+            return result
         return None
 
-    def save_overload(self, sig: Any, cres: Any) -> None:
-        # Code that holds an address in this process would crash another.
-        _cache_files.append(None if cres.library.has_dynamic_globals else self._save(sig, cres))
-
     def _save(self, signature: Any, result: Any) -> Path | None:
-        """Failing only means that the next process compiles again."""
+        from numba.core import serialize
+
+        if result.library.has_dynamic_globals:  # Code that holds an address in this process would crash another.
+            return None
         stamp = stamp_of(self._compiled)
         name = self._name(stamp, signature, result.codegen)
         content = serialize.dumps(result._reduce())  # noqa: SLF001

@@ -3,13 +3,11 @@
 Left alone, numba optimises every function that a kernel calls and makes machine code of it, down to its own `min` and
 `np.empty`. It then does both again in each caller, so code that lies three calls deep is compiled four times. Here the
 parts stay in LLVM's language until they have been linked into the kernel that Python calls.
+
+This overrides private methods of numba, so `compiled` imports it only for the releases that it has been tested with.
 """
 
 import gc
-import multiprocessing
-import os
-import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -17,57 +15,17 @@ from typing import Any
 
 from numba.core import codegen, compiler, registry, types
 
-from patchwell.core.messages import warn
 
-# The environment variable that turns the notice off.
-QUIET = "PATCHWELL_QUIET_COMPILE"
-_SECONDS_BEFORE_NOTICE = 2
-
-
-class _Notice:
-    """Says once why a process seems to hang. It needs no timer, since the compiler asks after each function."""
-
-    def __init__(self) -> None:
-        self._earlier_seconds = 0.0
-        self._started: float | None = None
-        self._is_settled = False
-
-    @contextmanager
-    def compiling(self) -> Iterator[None]:
-        if self._started is not None:  # One kernel's compiling has set off another's.
-            yield
-            return
-        self._started = started = time.monotonic()
-        try:
-            yield
-            self.give_if_due()
-        finally:
-            self._earlier_seconds += time.monotonic() - started
-            self._started = None
-
-    def give_if_due(self) -> None:
-        if self._is_settled or self._started is None:
-            return
-        if self._earlier_seconds + time.monotonic() - self._started < _SECONDS_BEFORE_NOTICE:
-            return
-        self._is_settled = True
-        if not os.environ.get(QUIET) and _speaks_for_job():
-            warn(
-                "Compiling Patchwell's loops for this processor, which takes some seconds. Later runs load them from "
-                "a cache. To fill that ahead of time, as for a container image, run `patchwell compile`."
-            )
+def make_kernel(function: Any, options: dict[str, Any], as_part: Any) -> Any:
+    """A function that Python calls. Other kernels that call it get `as_part`, which needs no wrapper for Python."""
+    compiled = _Kernel(function, targetoptions=options, pipeline_class=_KernelCompiler)
+    compiled.as_part = as_part
+    return compiled
 
 
-_notice = _Notice()
-
-
-def _speaks_for_job() -> bool:
-    """Workers all compile at once, while their parent may compile nothing. So a DataLoader's first one speaks."""
-    loading = sys.modules.get("torch.utils.data")
-    worker = loading.get_worker_info() if loading else None
-    if worker:
-        return bool(worker.id == 0)
-    return multiprocessing.parent_process() is None
+def make_part(function: Any, options: dict[str, Any]) -> Any:
+    """A function that only kernels call."""
+    return _Part(function, targetoptions=options)
 
 
 class _Library(codegen.JITCodeLibrary):
@@ -78,7 +36,6 @@ class _Library(codegen.JITCodeLibrary):
         ll_module.data_layout = self._codegen._data_layout  # noqa: SLF001
         defined = [function for function in ll_module.functions if not function.is_declaration]
         super()._optimize_functions(SimpleNamespace(functions=defined))
-        _notice.give_if_due()
 
 
 class _PartLibrary(_Library):
@@ -108,7 +65,7 @@ class _PartLibrary(_Library):
         return self._codegen if self._is_called_by_python else SimpleNamespace(set_env=lambda *_: None)
 
 
-class KernelCompiler(compiler.Compiler):
+class _KernelCompiler(compiler.Compiler):
     """Compiles a function to machine code, with all that it calls."""
 
     def compile_extra(self, func: Any) -> Any:
@@ -116,13 +73,11 @@ class KernelCompiler(compiler.Compiler):
         generator = self.state.targetctx.codegen()
         self.state.library = _Library(generator, func.__qualname__)
         self.state.library.enable_object_caching()
-        with _notice.compiling(), _making_parts(generator), _collector_paused():
+        with _making_parts(generator), _collector_paused():
             return super().compile_extra(func)
 
 
-class Part(registry.CPUDispatcher):
-    """A function that only kernels call."""
-
+class _Part(registry.CPUDispatcher):
     def __call__(self, *_: object) -> None:
         """Refuse, where numba would jump to a wrapper that isn't there."""
         raise TypeError(f"{self.py_func.__name__} is a part of a kernel, so Python can't call it")
@@ -132,9 +87,7 @@ class Part(registry.CPUDispatcher):
         return super().get_call_template(tuple(map(types.unliteral, args)), kws)
 
 
-class Kernel(registry.CPUDispatcher):
-    """A function that Python calls. Other kernels that call it get `as_part`, which needs no wrapper for Python."""
-
+class _Kernel(registry.CPUDispatcher):
     as_part: Any
 
     @property
