@@ -53,7 +53,7 @@ def use_small_parts(patch):
 
 
 class Update:
-    """A published dataset, and changed sources. With one thread, its events come in one order."""
+    """A published dataset, and changed sources. Each stage has the same number of events every time."""
 
     def __init__(self, folder, make):
         self.folder, self.before, rng = folder, folder / "before.zarr", np.random.default_rng(0)

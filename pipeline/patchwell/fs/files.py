@@ -26,6 +26,9 @@ from patchwell.fs.system.globbing import glob as local_glob
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+# A file system commits the syncs that are waiting together.
+_SYNCS_AT_ONCE = 16
+
 
 def _backend(path: Location) -> Backend[Any]:
     return LOCAL if is_local(path) else REMOTE
@@ -168,11 +171,14 @@ def seal_tree(top: Location) -> None:
     """Make all the names in a tree durable, after removing the files that killed attempts left unfinished."""
     if not is_local(top):
         return
+    folders = []
     for folder, _, names in os.walk(top):
         for name in names:
             if name.endswith(STAGED):
                 remove(Path(folder, name))
-        sync_folder(Path(folder))
+        folders.append(Path(folder))
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE, "patchwell-sync") as pool:
+        list(pool.map(sync_folder, folders))
     sync_folder(top.parent)
 
 
