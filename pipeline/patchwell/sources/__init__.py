@@ -8,7 +8,7 @@ In reading order:
 - `settling`: holding back files that may still be being written.
 - `opening`: reading their headers, and making a `Source` of each item.
 - `axes`: what each axis of a file's array means.
-- `levels`: items that are read at a coarser level of their pyramid.
+- `levels`: the levels of a source's own pyramid, and items that are read at one of them.
 - `stacks`: joining files that each hold a slice or a channel.
 - `pictures`: what concerns all the pictures of a dataset together.
 - `channel_choice`: choosing and ordering an item's channels.

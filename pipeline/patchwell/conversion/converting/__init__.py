@@ -8,7 +8,7 @@ Whether an item is small or large is settled once, when it is given to a job. In
 - `downcast`: chooses the stored type, and encodes values in it.
 - `small_items`: reads items whole, and writes them into packs.
 - `large_items`: writes an item into a part of its own, shard by shard. `blocks` reads its source within `memory`.
-- `linking`: records where voxels lie in their sources, for `copy=False`. `source_levels` finds a source's pyramid.
+- `linking`: records where voxels lie in their sources, for `copy=False`.
 - `pyramids`: adds coarser levels to a stored image or mask.
 - `mask_mapping` gives every mask value a class id, and `masks` does the work on one mask.
 - `index_size`: refuses masks whose index won't fit in `memory`, before anything is written.

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from patchwell.config.options import Options
 from patchwell.conversion.converting.blocks import Blocks
 from patchwell.conversion.converting.images import convert_image
-from patchwell.conversion.converting.source_levels import coarser_sources
 from patchwell.conversion.executors.executor import Executor
 from patchwell.conversion.planning.items import origin_of
 from patchwell.conversion.statistics.sharded import ShardedVoxels
@@ -25,6 +24,7 @@ from patchwell.formats.in_place.trees import Description, describe_tree, leaf_re
 from patchwell.formats.registry import naming
 from patchwell.fs.fingerprint import file_stamp
 from patchwell.fs.paths import Location, is_local
+from patchwell.sources.levels import coarser_sources
 from patchwell.sources.source import Source
 from patchwell.store.links.blocks import UNREADABLE, BlockGrid, checksum, each_cell
 from patchwell.store.links.table import LinkWriter, letters_of
