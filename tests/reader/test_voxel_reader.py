@@ -34,9 +34,9 @@ def test_any_box_reads_as_through_zarr(tmp_path_factory, small_shards, dtype, da
 
 
 def check_any_box(folder, dtype, data):
-    shape = data.draw(st.tuples(st.integers(1, 40), st.integers(1, 70), st.integers(1, 140)), "shape")
-    channels = data.draw(st.integers(1, 3), "channels")
-    stored = data.draw(st.sampled_from(["keep", "auto"]), "stored")
+    shape = data.draw(st.tuples(st.integers(1, 40), st.integers(1, 70), st.integers(1, 140)), label="shape")
+    channels = data.draw(st.integers(1, 3), label="channels")
+    stored = data.draw(st.sampled_from(["keep", "auto"]), label="stored")
     rng = np.random.default_rng(shape)
     if dtype[0] == "f":
         values = (rng.standard_normal((channels, *shape)) * 10.0 ** rng.integers(-5, 3)).astype(dtype)
@@ -50,8 +50,8 @@ def check_any_box(folder, dtype, data):
     np.testing.assert_array_equal(item.read(), expected.astype(np.float32))
 
     for _ in range(6):
-        origin = data.draw(st.tuples(*(st.integers(-20, side + 3) for side in item.shape)), "origin")
-        size = data.draw(st.tuples(*(st.integers(1, side + 20) for side in item.shape)), "size")
+        origin = data.draw(st.tuples(*(st.integers(-20, side + 3) for side in item.shape)), label="origin")
+        size = data.draw(st.tuples(*(st.integers(1, side + 20) for side in item.shape)), label="size")
         for opened in (item, unmapped):
             np.testing.assert_array_equal(opened.read(origin, size), crop(expected.astype(np.float32), origin, size))
 
