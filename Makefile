@@ -4,12 +4,13 @@ PEERS ?= .venv-peers
 WINDOWS ?= .venv-windows
 BIN := $(VENV)/bin
 # A file's tests stay on one worker, so that the datasets they share are prepared once.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Each worker has one core, on which torch's threads would only wait for each other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Tests and benchmarks start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-integration test-windows lint bench bench-augment bench-training bench-pick bench-scale bench-jobs lock
+.PHONY: demo docs test test-quick test-integration test-windows lint bench bench-augment bench-training bench-in-place bench-pick bench-scale bench-jobs lock
 
 demo: $(VENV)/.runtime
 	$(BIN)/patchwell demo
@@ -35,14 +36,22 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --platform win32 --follow-imports skip --cache-dir .mypy_cache/win32 pipeline/patchwell/fs/system
 	$(BIN)/lint-imports
 
+# Writes the generated pages, and builds the manual into site/.
+docs: $(VENV)/.docs
+	$(BIN)/python docs/generate.py
+	$(BIN)/mkdocs build --strict
+
 bench: $(PEERS)/.peers
-	cd benchmarks && $(abspath $(PEERS))/bin/python -m peers --chart ../docs/performance.png $(ARGS)
+	cd benchmarks && $(abspath $(PEERS))/bin/python -m peers $(ARGS)
 
 bench-augment: $(PEERS)/.augmenting
 	cd benchmarks && $(abspath $(PEERS))/bin/python -m augmenting $(ARGS)
 
 bench-training: $(PEERS)/.augmenting
 	cd benchmarks && $(abspath $(PEERS))/bin/python -m augmenting.training $(ARGS)
+
+bench-in-place: $(PEERS)/.peers
+	$(PEERS)/bin/python benchmarks/in_place.py $(or $(TMPDIR),/tmp) $(ARGS)
 
 bench-pick: $(PEERS)/.augmenting
 	$(PEERS)/bin/python benchmarks/picking.py $(ARGS)
@@ -77,13 +86,17 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
+$(VENV)/.docs: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[docs]'
+	touch $@ $(VENV)/.runtime
+
 # Most of the frameworks' modules are never imported, so compiling them all would be wasted.
 # copick asks for zarr 2, which its models of pick lists don't need.
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing Patchwell and its development tools into $(VENV); this takes a few minutes."
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-compile --no-deps copick==1.31.0
-	touch $@ $(VENV)/.runtime
+	touch $@ $(VENV)/.runtime $(VENV)/.docs
 
 # LitData asks for torchvision, which it doesn't need here and which has to match torch's build.
 $(PEERS)/.peers: pyproject.toml constraints.txt benchmarks/peers/requirements.txt

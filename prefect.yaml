@@ -1,4 +1,4 @@
-# Deployments for a work pool, in place of `patchwell serve`. See docs/operating.md.
+# Deployments for a work pool, in place of `patchwell serve`. See docs/reference/deployments.md.
 #
 #   prefect worker start --pool patchwell --type process --install-policy never
 #   prefect deploy --all

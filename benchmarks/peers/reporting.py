@@ -1,7 +1,6 @@
-"""The results as Markdown tables, verdicts and a chart."""
+"""The results as Markdown tables and verdicts."""
 
 import math
-from pathlib import Path
 from statistics import median
 
 from measuring import print_table, verdict
@@ -60,7 +59,7 @@ def report_converting(timings: list[Timing]) -> list[bool]:
     ours, dask, _, copy = _report_timings("Converting the seven tomograms", timings)
     return [
         verdict("Converting", f"{dask / ours:.2f}× as fast as dask.array", "3×", dask >= 3 * ours),
-        verdict("Converting", f"{ours / copy:.2f}× the time of the copy", "2.5× at most", ours <= 2.5 * copy),
+        verdict("Converting", f"{ours / copy:.2f}× the time of the copy", "1.5× at most", ours <= 1.5 * copy),
     ]
 
 
@@ -70,34 +69,3 @@ def report_starting(timings: list[Timing]) -> list[bool]:
         verdict("patchwell --help", f"{ours / numpy:.2f}× `import numpy`", "3× at most", ours <= 3 * numpy),
         verdict("The first batch", f"{batch:.2f} s", "2 s at most", batch <= 2),
     ]
-
-
-def draw(races: list[tuple[Row, list[Result]]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    lines = -(-len(races) // 2)
-    heights = [max(len(results) for _, results in races[2 * at : 2 * at + 2]) + 1 for at in range(lines)]
-    figure = Figure(figsize=(12, 0.27 * sum(heights) + 0.5), layout="constrained")
-    axes = figure.subplots(lines, 2, squeeze=False, height_ratios=heights).ravel()
-    for panel in axes[len(races) :]:
-        panel.remove()
-    for panel, (row, results) in zip(axes, races, strict=False):
-        shown = sorted((one for one in results if one.disk_bytes), key=lambda one: median(one.rates))
-        rates = [median(one.rates) for one in shown]
-        spread = list(
-            zip(
-                *((median(one.rates) - min(one.rates), max(one.rates) - median(one.rates)) for one in shown),
-                strict=True,
-            )
-        )
-        colours = ["#1f6feb" if one.name.startswith("Patchwell") else "#afb8c1" for one in shown]
-        bars = panel.barh([one.name for one in shown], rates, xerr=spread, color=colours, error_kw={"linewidth": 0.8})
-        panel.bar_label(bars, [f" {rate:,.0f}" for rate in rates], fontsize=9)
-        panel.set_title(row.title.replace("`", ""), loc="left", fontsize=10, fontweight="bold")
-        panel.set(xticks=[], xlim=(0, 1.18 * max(max(one.rates) for one in shown)))
-        panel.tick_params(left=False, labelsize=9)
-        panel.spines[:].set_visible(False)
-    figure.suptitle(
-        "Samples a second on one core unless stated: the median, with the range over the rounds", fontsize=10
-    )
-    figure.savefig(path, dpi=90)

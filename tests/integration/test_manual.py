@@ -9,7 +9,7 @@ from manual.running import PAGES, blocks_of, run_page, text_of
 
 # These need a Prefect server or an installed package, and have tests of their own.
 TESTED_ELSEWHERE = ("docs/how-to/schedules.md", "docs/reference/deployments.md", "docs/how-to/reader-plugin.md")
-WITH_CODE = [page for page in PAGES if any(block.language for block in blocks_of(page)) and page.count("/") == 2]
+WITH_CODE = [page for page in PAGES if any(block.language for block in blocks_of(page))]
 
 
 @pytest.mark.parametrize("page", [page for page in WITH_CODE if page not in TESTED_ELSEWHERE])

@@ -1,4 +1,4 @@
-"""The on-disk format (docs/format.md), and the only code that knows it.
+"""The on-disk format (docs/reference/store-format.md), and the only code that knows it.
 
 A dataset is a root that names one current version. A version is a set of tables, which say in which part the voxels
 of each item lie. Parts and versions never change once they are finished.
