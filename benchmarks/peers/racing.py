@@ -40,7 +40,7 @@ def race(row: Row, scratch: Path) -> list[Result]:
         Result(one.name, one.is_peer, sum(map(size_of, held))) for one, held in zip(row.readers, folders, strict=True)
     ]
     with ExitStack() as stack:
-        pipes = [stack.enter_context(Contender(_serve, row.key, number, scratch)) for number in range(len(row.readers))]
+        pipes = [stack.enter_context(Contender(_serve, row.key, reader.name, scratch)) for reader in row.readers]
         for reader, pipe in zip(row.readers, pipes, strict=True):
             _check(
                 row, reader, scratch, orders[0], pipe.ask(("first", replace(orders[0], batches=orders[0].batches[:1])))
@@ -80,8 +80,9 @@ def _check(row: Row, reader: Reader, scratch: Path, order: Order, batch: dict[st
                 raise SystemExit(f"{row.title}: {reader.name} gave a wrong {key}")
 
 
-def _serve(key: str, number: int, scratch: Path, pipe: Connection) -> None:
-    work, reader = ROWS[key].work, ROWS[key].readers[number]
+def _serve(key: str, name: str, scratch: Path, pipe: Connection) -> None:
+    work = ROWS[key].work
+    (reader,) = (reader for reader in ROWS[key].readers if reader.name == name)
     # The threads that a reader starts later inherit this.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-reader.cores :])
     batches = None
@@ -95,7 +96,7 @@ def _serve(key: str, number: int, scratch: Path, pipe: Connection) -> None:
             for _ in batches(order):
                 pass
             seconds, read = time.perf_counter() - started, process_figure("io", "read_bytes") - read
-            answer = seconds, read, *(1024 * process_figure("status", name) for name in ("VmHWM", "RssAnon"))
+            answer = seconds, read, *(1024 * process_figure("status", figure) for figure in ("VmHWM", "RssAnon"))
         if work.cold:  # Mapped pages can't be evicted.
             batches = None
             gc.collect()
