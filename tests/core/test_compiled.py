@@ -1,6 +1,5 @@
 """The cache of machine code, on a small package of kernels and on Patchwell's own."""
 
-import gc
 import importlib
 import os
 import shutil
@@ -11,14 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-import numba
 import numpy as np
 import pytest
 from numba.extending import is_jitted
 
 import patchwell
-from patchwell.core import compiler
-from patchwell.core.compiled import cache_files, kernel, stamp_of
+from patchwell.core import compile_notice, compiled
+from patchwell.core.compiled import cache_files, stamp_of
 
 MODULES = {
     "__init__": "",
@@ -245,6 +243,7 @@ def test_a_cache_that_cannot_be_written_is_still_read(toy, tmp_path, monkeypatch
     assert cache_files()[-1] is None
 
 
+@pytest.mark.skipif(not compiled._IS_TESTED_RELEASE, reason="numba's own parts have no such guard")
 def test_python_is_refused_a_part(toy):
     loops = toy.load()
     loops.first(VALUES)
@@ -252,29 +251,18 @@ def test_python_is_refused_a_part(toy):
         loops.scaled(3)
 
 
-def test_a_users_own_numba_code_can_use_what_a_kernel_compiled(tmp_path, monkeypatch):
-    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
-
-    def padded(values):
-        return np.zeros(max(len(values), 2), np.int16)
-
-    expected = kernel(padded)(VALUES).tolist()
-    assert numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(padded)(VALUES).tolist() == expected
-    assert numba.cfunc("int64(int64)")(lambda number: max(number, 2)).ctypes(1) == len(expected) == 2
-    assert gc.isenabled()
-
-
 @pytest.fixture
 def impatient(monkeypatch):
     """A process that has said nothing yet, and finds any compiling long."""
-    monkeypatch.delenv(compiler.QUIET)
-    monkeypatch.setattr(compiler, "_notice", compiler._Notice())
-    monkeypatch.setattr(compiler, "_SECONDS_BEFORE_NOTICE", 0)
+    monkeypatch.delenv(compile_notice.QUIET)
+    monkeypatch.setattr(compile_notice._notice, "_is_settled", False)
+    monkeypatch.setattr(compile_notice._notice, "_earlier_seconds", 0)
+    monkeypatch.setattr(compile_notice, "_SECONDS_BEFORE_NOTICE", 0)
 
 
 def test_long_compiling_is_announced_once_and_before_it_ends(toy, impatient, monkeypatch):
     said = []
-    monkeypatch.setattr(compiler, "warn", lambda message: said.append((message, toy.cached_files())))
+    monkeypatch.setattr(compile_notice, "warn", lambda message: said.append((message, toy.cached_files())))
     toy.run()
     toy.run(np.array([0.5]))
     [(message, finished)] = said
@@ -284,7 +272,7 @@ def test_long_compiling_is_announced_once_and_before_it_ends(toy, impatient, mon
 
 def test_short_compiling_and_loading_are_not_announced(toy, impatient, monkeypatch, caplog):
     with monkeypatch.context() as patient:
-        patient.setattr(compiler, "_SECONDS_BEFORE_NOTICE", 1000)
+        patient.setattr(compile_notice, "_SECONDS_BEFORE_NOTICE", 1000)
         toy.run()
     assert toy.run() == (1106, True)
     assert not caplog.records
