@@ -110,6 +110,10 @@ def _masked_volumes(folder: Path) -> None:
     _stream(dataset.patches(target="regions", regions={"both": [1, 2]}))
     _stream(_prepare_masked(source, "halves", dtype="float16").patches())
     _stream(_prepare_masked(source, "in_place", copy=False).patches())
+    # Patches of a source beyond `max_mapped` have a kernel of their own, if they span a megabyte of it.
+    _save(folder / "wide" / "volume.npy", np.tile(_noise("float32"), 32))
+    pw.prepare(folder / "wide", folder / "wide.zarr", copy=False, axes="zyx", patch=_PATCH)
+    _stream(pw.open(folder / "wide.zarr", max_mapped=1).patches(_PATCH))
     _prepare_masked(source, "resampled", spacing="1mm", resample="2mm")
     instances = _prepare_masked(source, "instances", mask_type="instances")
     _stream(instances.patches(target=["instances", "boundary", "distance"]))
