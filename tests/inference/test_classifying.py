@@ -151,3 +151,24 @@ def test_what_cannot_be_made_alike_is_refused(job, tmp_path):
     for cause, call in refused.items():
         with pytest.raises(pw.OptionError, match=cause):
             call()
+
+
+@both
+@pytest.mark.parametrize(("augment", "fraction"), [("photo", 1), (pw.Augment(crop=(0.1, 0.25)), 0.25)])
+def test_images_are_resized_if_the_training_images_were(way, augment, fraction, tmp_path, caplog):
+    # Interpolating a ramp gives each pixel's position in the photo.
+    y, x = np.indices((48, 80), np.float32)
+    source = write_npy(tmp_path / "ramps.npy", np.stack([y, x]))
+    dataset = pw.prepare(source, tmp_path / "data.zarr", axes="cyx", dtype="keep")
+    like = tmp_path / "model.json"
+    dataset.images(16, augment=augment, normalize=None).preprocessing.save(like)
+    images = pw.scan(source, like=like).images() if way == "scanned" else dataset.images(like=like)
+    step = min(48, np.sqrt(fraction * 48 * 80)) / 16
+    expected = (np.indices((16, 16)) - 7.5) * step + np.array([23.5, 39.5])[:, None, None]
+    np.testing.assert_allclose(images[0]["image"][:, 2:-2, 2:-2], expected[:, 2:-2, 2:-2], atol=0.1)
+
+    for mirrors in (True, pw.Augment(flips="x")):
+        rows = dataset.images(like=like, augment=mirrors)[0]["image"][0]
+        np.testing.assert_allclose(rows[2:-2], expected[0, 2:-2], atol=0.1)
+    pw.predict(dataset[0], lambda batch: batch, like=like)
+    assert "resized by a `crop`" in caplog.text

@@ -15,6 +15,10 @@ TRANSFORM_NOT_APPLIED = (
     "the training patches went through a `transform`, which `predict` doesn't apply; "
     "if it does more than augment them, do the same at the start of `fn`"
 )
+CROP_NOT_APPLIED = (
+    "the training images were resized by a `crop`, which `predict` doesn't apply, so the model may see another scale; "
+    "for a classifier use `images`, and otherwise prepare with `resize`"
+)
 
 
 def voxel_size_mismatch(geometry: Geometry, like: Preprocessing) -> str | None:

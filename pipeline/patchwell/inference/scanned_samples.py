@@ -6,16 +6,17 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from patchwell.conversion.planning.resources.memory_budget import Budget
 from patchwell.core.arguments import flag
 from patchwell.core.arrays import Integers
 from patchwell.core.space.geometry import Box, triple
 from patchwell.core.space.grid import Grid
+from patchwell.core.space.transform import Transform
 from patchwell.errors import OptionError
 from patchwell.inference.source_reader import SourceReader
-from patchwell.inference.windowing.respaced_reader import RespacedReader
+from patchwell.inference.windowing.respaced_reader import RespacedReader, read_scaled
 from patchwell.sources.source import Source
 from patchwell.stream.augmentation.user_transform import Sample, SampleFunction, UserTransform, stacked
 from patchwell.stream.bag_source import BagSource, Cut, kept_patches, least_foreground, patch_rng
@@ -23,6 +24,7 @@ from patchwell.stream.items.item_reader import ItemReader
 from patchwell.stream.loading.buffer_pool import check_fits
 from patchwell.stream.loading.patch_request import Batch
 from patchwell.stream.loading.precision import checked_image_dtype, rounded
+from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.preprocessing import Preprocessing, normaliser_of
 from patchwell.stream.sampling.rng import SampleRng
 from patchwell.stream.sampling.samplers import Order
@@ -110,7 +112,7 @@ class _ScanSource(ItemSource):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ScannedImages(_ScanSource):
-    """Each item whole, or cropped or padded about its centre."""
+    """Each item whole, or cropped or padded about its centre, or resized if the training images were."""
 
     # None for items of several shapes.
     sides: tuple[int, ...] | None
@@ -143,7 +145,11 @@ class ScannedImages(_ScanSource):
         shape = reader.geometry.shape
         sides = self.sides or shape
         origin = np.subtract(shape, sides) // 2
-        values = reader.normalised(Box(triple(origin, z=0), triple(sides)), normaliser_of(self.items.like))
+        like = self.items.like
+        if like.resized_crop:
+            values = _resized_middle(reader, sides, like.resized_crop, normaliser_of(like))
+        else:
+            values = reader.normalised(Box(triple(origin, z=0), triple(sides)), normaliser_of(like))
         sample = {
             "image": values.reshape(-1, *sides),
             "item": item,
@@ -159,6 +165,18 @@ class ScannedBags(_ScanSource, BagSource):
 
     def whole_cut(self, epoch: int, item: int) -> Cut:
         return cut_of(self.items.reader(item), item, self.finish, epoch)
+
+
+def _resized_middle(
+    reader: SourceReader | RespacedReader, sides: tuple[int, ...], fraction: float, normaliser: Normaliser
+) -> NDArray[np.float32]:
+    """Resize this fraction of an item to `sides`, as `Augment(crop=fraction)` does."""
+    shape = np.array(reader.geometry.shape)
+    ratios = shape / sides
+    step = min((fraction * ratios.prod()) ** (1 / len(sides)), ratios.min())
+    shifts = (shape - 1) / 2 - step * (np.array(sides) - 1) / 2
+    to_item = Transform.scaling([step] * len(sides), shifts)
+    return read_scaled(reader.normalised, reader.geometry, normaliser, to_item, triple(sides), levels={})
 
 
 def grid_of_bags(like: Preprocessing) -> Grid:

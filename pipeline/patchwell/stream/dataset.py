@@ -213,7 +213,8 @@ class Dataset(BaseDataset):
                 shapes come one to a batch.
             sampler: `"balanced"` draws a class by `weights`, and then an item of it. `"random"` draws any item.
             like: For a test set, the images that the model was trained on, their `preprocessing`, or its file. It
-                sets the normalisation, the `spacing` and the default `size`. Samples then come in order, with `id`.
+                sets the normalisation, the `spacing`, any resizing by a `crop`, and the default `size`. Samples then
+                come in order, with `id`.
 
         Raises:
             OptionError: An argument is malformed, doesn't apply, or needs annotations that these items lack.
@@ -229,6 +230,7 @@ class Dataset(BaseDataset):
             )
             spacing = likeness.preprocessing.spacing
             size = likeness.preprocessing.size if size is None else size
+            augment = likeness.at_training_scale(augment)
             keys = ["id", *keys] if isinstance(keys, Iterable) and not isinstance(keys, str) else ["id", keys]
             if shuffle is None and sampler in (None, "grid"):
                 shuffle = False

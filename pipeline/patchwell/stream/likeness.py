@@ -1,10 +1,12 @@
 """Serving a prepared test set as a model's training samples were served."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from patchwell.core.messages import some
 from patchwell.errors import OptionError
+from patchwell.stream.augmentation.options import Augment
+from patchwell.stream.augmentation.presets import PRESET_NAMES
 from patchwell.stream.items.item_reader import PreparedReader
 from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.preprocessing import Preprocessing, normaliser_of, preprocessing_from
@@ -41,6 +43,22 @@ class Likeness:
         normaliser = normaliser_of(preprocessing)
         normaliser.measure_large_items(version.images.take(selection.rows))
         return cls(preprocessing, normaliser)
+
+    def at_training_scale(self, augment: Augment | str | bool) -> Augment | str | bool:
+        """Add the crop that resizes whole items as in training, unless `augment` has a crop of its own."""
+        crop = self.preprocessing.resized_crop
+        if crop is None:
+            return augment
+        if not augment:
+            return Augment(flips=False, turns=False, crop=crop)
+        if augment is True:
+            return Augment(crop=crop)
+        steps = augment
+        if isinstance(augment, str) and augment in PRESET_NAMES:
+            steps = Augment.preset(augment, self.preprocessing.ndim)
+        if isinstance(steps, Augment) and steps.crop is None:
+            return replace(steps, crop=crop)
+        return augment
 
 
 def check_for_classifier(like: Preprocessing, has_transform: bool) -> str | None:

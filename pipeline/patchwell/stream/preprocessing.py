@@ -27,7 +27,7 @@ _FORMAT_1_MODES = ("item", "dataset", "percentile", "minmax", "windows", None)
 _FORMAT_1_OPTIONS = {"axes", "key", "spacing", "resample", "resize", "clip"}
 # A file may lack these, since the first release didn't write them.
 _LATER_FIELDS = {
-    *("spacing", "limits", "context"),
+    *("spacing", "limits", "context", "resized_crop"),
     *("voxel_size", "voxel_size_range", "voxel_unit", "has_transform", "channel_names"),
 }
 
@@ -58,6 +58,7 @@ class Preprocessing:
         spacing: The voxel size that the patches were served at, if one was given.
         limits: If a channel's mode is "ct", the two values at which each channel is clipped, or None for it.
         context: For `slices`, the neighbours that each had on either side. `size` is then one plane deep.
+        resized_crop: If `images` resized crops to fill its samples, the largest fraction of an item that they took.
         voxel_size: The training items' median voxel size along each axis, if any is known.
         voxel_size_range: Their least sizes, and their greatest.
         voxel_unit: The unit of those sizes.
@@ -85,6 +86,7 @@ class Preprocessing:
     spacing: str | None = None
     limits: tuple[tuple[float, float] | None, ...] | None = None
     context: int | None = None
+    resized_crop: float | None = None
     # These describe the training data. A file that lacks them still equals the preprocessing that it was saved from.
     voxel_size: tuple[float, ...] | None = field(default=None, compare=False)
     voxel_size_range: tuple[tuple[float, ...], ...] | None = field(default=None, compare=False)
@@ -108,7 +110,7 @@ class Preprocessing:
         """
         file = absolute_path(path)
         options = {name for name, value in self.reading.items() if value}
-        is_served_otherwise = self.spacing or self.context is not None
+        is_served_otherwise = self.spacing or self.resized_crop or self.context is not None
         is_newer = is_served_otherwise or self.normalize not in _FORMAT_1_MODES or options - _FORMAT_1_OPTIONS
         saved = {_FORMAT_KEY: _NEWER_FORMAT if is_newer else _FORMAT, **asdict(self)}
         with reaching(file, "written", OptionError):
@@ -149,6 +151,7 @@ def _check(loaded: Preprocessing) -> None:
     std = np.array(loaded.std, np.float64)
     has_every_channel = mean.shape == std.shape == (loaded.channels,)
     names = loaded.channel_names
+    crop = loaded.resized_crop
     is_sound = {
         "ndim": loaded.ndim in (2, 3),
         "normalize": _has_sound_modes(loaded),
@@ -157,6 +160,7 @@ def _check(loaded: Preprocessing) -> None:
         "reading": isinstance(loaded.reading, dict),
         "spacing": isinstance(loaded.spacing, str | None),
         "context": loaded.context is None or (isinstance(loaded.context, int) and 0 <= loaded.context < CHANNELS),
+        "resized_crop": crop is None or (isinstance(crop, int | float) and 0 < crop <= 1),
         "voxel size": _has_sound_voxel_size(loaded),
         "channel_names": names is None or (isinstance(names, tuple) and list(map(type, names)) == [str] * len(mean)),
     }

@@ -1,5 +1,6 @@
 """An item at the voxel size that a model's patches were served at."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.arrays import Integers
-from patchwell.core.space.geometry import Box, triple
+from patchwell.core.space.geometry import Box, Geometry, Triple, triple
 from patchwell.core.space.transform import SourceGrid, Transform
 from patchwell.core.units import ANGSTROMS, Spacing
 from patchwell.errors import OptionError
@@ -61,16 +62,36 @@ class RespacedReader:
 
     def normalised(self, box: Box, normaliser: Normaliser) -> NDArray[np.float32]:
         """Read a box as a training patch would have it."""
-        channels = self.geometry.channels * normaliser.windows
-        values = np.empty((channels, *box.shape), np.float32)
-        output = OutputBuffer.on(values[np.newaxis], channels, box.shape)
         to_item = self._to_item @ Transform.scaling((1, 1, 1), box.start)
-        warp = Warp(to_item.matrix, zoom=1 / np.array(to_item.steps))
-        extents = np.array([self._reader.geometry.extent])
-        read_warped(WarpSource(partial(self._read, normaliser), extents, values.dtype, self._levels), [warp], output)
-        return values
+        return read_scaled(self._read_box, self._reader.geometry, normaliser, to_item, box.shape, self._levels)
 
-    def _read(self, normaliser: Normaliser, patches: list[int], origins: Integers, boxes: OutputBuffer) -> None:
+
+def read_scaled(
+    read_box: Callable[[Box, Normaliser], NDArray[np.float32]],
+    geometry: Geometry,
+    normaliser: Normaliser,
+    to_item: Transform,
+    shape: Triple,
+    levels: dict[int, int],
+) -> NDArray[np.float32]:
+    """Read an item at another scale, with the interpolation that training samples get.
+
+    Args:
+        read_box: Gives the item's normalised values in a box.
+        geometry: The item's own grid.
+        normaliser: How it is normalised.
+        to_item: From the voxels of the result to the item's.
+        shape: The (z, y, x) shape of the result.
+        levels: As for `WarpSource`, if `read_box` reads a coarser level of a pyramid.
+    """
+
+    def read(patches: list[int], origins: Integers, boxes: OutputBuffer) -> None:
         for number, origin in enumerate(origins):
-            box = Box(triple(origin), boxes.size_of(number))
-            boxes.values_of(number)[:] = self._read_box(box, normaliser)
+            boxes.values_of(number)[:] = read_box(Box(triple(origin), boxes.size_of(number)), normaliser)
+
+    channels = geometry.channels * normaliser.windows
+    values = np.empty((channels, *shape), np.float32)
+    output = OutputBuffer.on(values[np.newaxis], channels, shape)
+    warp = Warp(to_item.matrix, zoom=1 / np.array(to_item.steps))
+    read_warped(WarpSource(read, np.array([geometry.extent]), values.dtype, levels), [warp], output)
+    return values

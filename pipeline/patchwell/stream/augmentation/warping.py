@@ -107,6 +107,14 @@ class Warping:
             thick_axes=thick_axes,
         )
 
+    @property
+    def resized_crop(self) -> float | None:
+        """The largest fraction of an item that is resized to fill a sample, or None if whole items aren't resized."""
+        if not (self.crop and self.whole_items):
+            return None
+        # A sample that skips the step shows as much of its item as fits.
+        return float(self.crop[1]) if chance_of(self.augment, "crop") == 1 else 1.0
+
     def draw(self, rng: SampleRng, locations: Locations, size: Triple) -> list[Warp | None]:
         """Each sample's warp, or None where its box can be copied as it is."""
         items = locations.items

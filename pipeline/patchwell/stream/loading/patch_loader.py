@@ -57,6 +57,8 @@ class PatchLoader:
                 label_classes=self.joining.label_names,
                 radii=self.joining.radii,
             )
+        if self.augmenter.warping:
+            preprocessing = replace(preprocessing, resized_crop=self.augmenter.warping.resized_crop)
         return replace(preprocessing, has_transform=self.user_transform is not None)
 
     def joined(self, classes: JoinedClasses) -> "PatchLoader":
