@@ -287,6 +287,17 @@ def test_sinc_keeps_noise_even_where_linear_is_noted(tmp_path, rng, caplog):
     np.testing.assert_allclose(sinc[0], np.sin(np.arange(92) * 1.2 / 1.02)[8:-8], atol=0.005)
 
 
+def test_bands_are_not_noted_for_clinical_scans_or_by_scan(tmp_path, rng, caplog):
+    source = write_npy(tmp_path / "a.npy", noise(rng, (30, 90)))
+    pw.prepare(source, tmp_path / "ct", spacing="1.02mm", resample="1mm")
+    assert "bands" not in caplog.text
+    dataset = pw.prepare(source, tmp_path / "micrograph", spacing="10.2A", resample="10A")
+    assert "bands" in caplog.text
+    caplog.clear()
+    pw.scan(source, like=dataset.patches(8))
+    assert "bands" not in caplog.text
+
+
 @pytest.mark.parametrize("axes", ["czyx", "ncyx"])
 @pytest.mark.parametrize("mode", ["nonzero", "foreground"])
 def test_crop_equals_scipy_and_unpacks_a_stream_once(tmp_path, rng, monkeypatch, mode, axes):

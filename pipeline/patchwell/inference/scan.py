@@ -23,6 +23,7 @@ from patchwell.inference.scanned_item import ScannedItem
 from patchwell.inference.scanned_samples import Finish, ScannedBags, ScannedImages, ScannedItems, grid_of_bags
 from patchwell.inference.source_reader import SourceReader
 from patchwell.sources.channel_choice import with_channels_at
+from patchwell.sources.filters import LINEAR
 from patchwell.sources.source import Source, with_picture_channels
 from patchwell.stream.augmentation.user_transform import SampleFunction
 from patchwell.stream.bags import Bags
@@ -113,6 +114,8 @@ class Scan:
     ) -> Patches:
         """Make a sample of each whole item, in order and normalised as in training, for a classifier.
 
+        If the training images were resized by a `crop`, as with `augment="photo"`, each item's middle is resized too.
+
         Args:
             size: Crops or pads each item about its centre. The default is the size of the training samples. If they
                 had several, items of several shapes come one to a batch.
@@ -201,8 +204,12 @@ def scan(source: StrPath, *, like: Any, **options: Any) -> Scan:
     preprocessing = preprocessing_from(like)
     location = located(source)
     _check_option_names(options)
+    reading = _UNSET_OPTIONS | preprocessing.reading
+    if reading["resample"] and not reading["interpolation"]:
+        # The training set has settled this, and naming it spares the advice to choose another.
+        reading["interpolation"] = LINEAR
     with remembering():
-        settings = settle(location, parse_options(_UNSET_OPTIONS | preprocessing.reading | options), None)
+        settings = settle(location, parse_options(reading | options), None)
         budget = Budget(settings.options, 0)
         inputs = open_inputs(location, settings, budget, None)
         goes_by_names = not options.get("channels")

@@ -186,6 +186,10 @@ def _warn_of_orientations(images: Iterable[Source], diagnostics: Diagnostics) ->
 def _warn_of_bands(images: Mapping[str, Source], diagnostics: Diagnostics) -> None:
     banded = {}
     for image in {image.array_id: image for image in images.values() if image.resampler}.values():
+        spacing = image.native.spacing
+        if spacing and (spacing.unit or image.traits.usual_unit) == "mm":
+            # Clinical scans have little noise beside their contrast, and a sinc would ring at their edges.
+            continue
         least, most = _noise_range(image.to_native, image.geometry.extent)
         if most > _NOTABLE_NOISE_SWING * least:
             banded[image.array_id] = (least, most)
