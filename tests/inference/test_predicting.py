@@ -140,7 +140,7 @@ def test_the_output_is_an_ome_zarr_image_of_the_same_scores(job, tmp_path, to_so
         pw.predict(item, identity, output=tmp_path / "scores.zarr")
 
 
-def test_overwrite_replaces_a_file_once_the_new_one_is_whole_but_never_a_folder(job, tmp_path):
+def test_overwrite_replaces_a_file_once_the_new_one_is_whole_but_no_other_folder(job, tmp_path):
     item = job[1][0]
     output = tmp_path / "scores.tif"
     output.write_text("earlier")
@@ -156,6 +156,21 @@ def test_overwrite_replaces_a_file_once_the_new_one_is_whole_but_never_a_folder(
         write_npy(tmp_path / name / "kept.npy", np.eye(2))
         with pytest.raises(pw.OptionError, match="is there already"):
             pw.predict(item, identity, output=tmp_path / name, overwrite=True)
+
+
+def test_overwrite_replaces_an_earlier_prediction_unless_it_was_added_to(job, tmp_path):
+    item = job[1][0]
+    output = tmp_path / "scores.zarr"
+    earlier = pw.predict(item, identity, output=output)[:]
+    with pytest.raises(pw.OptionError, match="pass overwrite=True"):
+        pw.predict(item, identity, output=output)
+    np.testing.assert_allclose(pw.predict(item, np.negative, output=output, overwrite=True)[:], -earlier)
+    assert list(tmp_path.iterdir()) == [output]
+
+    notes = write_npy(output / "notes.npy", np.eye(2))
+    with pytest.raises(pw.OptionError, match="only a local prediction"):
+        pw.predict(item, identity, output=output, overwrite=True)
+    assert notes.exists()
 
 
 @pytest.mark.parametrize(

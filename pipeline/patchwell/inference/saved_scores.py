@@ -2,10 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -48,21 +50,68 @@ class SavedPrediction:
 
 
 def write_prediction(
-    folder: Location, slabs: Iterator[ScoreSlab], *, geometry: Geometry, placement: Placement, name: str
+    folder: Location,
+    slabs: Iterator[ScoreSlab],
+    *,
+    geometry: Geometry,
+    placement: Placement,
+    name: str,
+    overwrite: bool,
 ) -> Any:
-    """Write scores to a new folder, and return their zarr array.
+    """Write scores to a folder, and return their zarr array.
 
-    The image's metadata is written last, so an unfinished folder is never taken for a prediction. A failure removes
-    the folder.
+    With `overwrite`, they replace an earlier prediction once they are whole. A failure leaves what was there before.
 
     Raises:
-        OptionError: The folder exists and isn't empty, or is a file.
+        OptionError: Something is there that may not be replaced.
         DatasetError: It can't be written.
     """
     import zarr
 
-    if files.children(folder) or (files.size_of(folder) and not folder.is_dir()):
-        raise OptionError(f"{folder}: it is there already; choose a new `output`")
+    write = partial(_write_image, slabs=slabs, geometry=geometry, placement=placement, name=name)
+    is_taken = files.children(folder) or (files.size_of(folder) and not folder.is_dir())
+    if not is_taken:
+        write(folder)
+    elif not (is_local(folder) and _holds_only_a_prediction(folder)):
+        raise OptionError(
+            f"{folder}: it is there already; choose a new `output`, since only a local prediction can be replaced"
+        )
+    elif overwrite:
+        _replace(folder.resolve(), write)
+    else:
+        raise OptionError(f"{folder}: it is there already; choose a new `output`, or pass overwrite=True")
+    return zarr.open_array(_array_store(folder), mode="r")
+
+
+def _holds_only_a_prediction(folder: Path) -> bool:
+    if set(files.children(folder)) != {METADATA, LEVEL}:
+        return False
+    try:
+        read_prediction(folder)
+    except (DatasetError, OptionError):
+        return False
+    return True
+
+
+def _replace(folder: Path, write: Callable[[Path], None]) -> None:
+    """Write a new folder beside this one, and then swap the two."""
+    with ExitStack() as stack:
+        with writing(folder):
+            scratch = Path(stack.enter_context(TemporaryDirectory(prefix=".patchwell-", dir=folder.parent)))
+        write(scratch / "new")
+        with writing(folder):
+            earlier = folder.rename(scratch / "earlier")
+            try:
+                (scratch / "new").rename(folder)
+            except BaseException:
+                earlier.rename(folder)
+                raise
+
+
+def _write_image(
+    folder: Location, *, slabs: Iterator[ScoreSlab], geometry: Geometry, placement: Placement, name: str
+) -> None:
+    """The metadata is written last, so an unfinished folder is never taken for a prediction. A failure removes it."""
     planes = PlaneReader(slabs, geometry.ndim)
     # The array says this itself, since `predict` returns it without its group.
     origin = {"item": name, "to_source": placement.to_source.matrix.tolist()}
@@ -83,7 +132,6 @@ def write_prediction(
         with suppress(DatasetError):
             files.remove(folder)
         raise
-    return zarr.open_array(_array_store(folder), mode="r")
 
 
 def _array_store(folder: Location) -> Path | str:

@@ -24,7 +24,13 @@ from patchwell.formats.registry import writer_for
 from patchwell.fs.failures import writing
 from patchwell.fs.paths import StrPath, located
 from patchwell.inference.image_files import NewFile
-from patchwell.inference.mismatches import TRANSFORM_NOT_APPLIED, channel_mismatch, class_mismatch, voxel_size_mismatch
+from patchwell.inference.mismatches import (
+    CROP_NOT_APPLIED,
+    TRANSFORM_NOT_APPLIED,
+    channel_mismatch,
+    class_mismatch,
+    voxel_size_mismatch,
+)
 from patchwell.inference.saved_scores import write_prediction
 from patchwell.inference.score_slabs import ScoreSlab, as_classes, integer_range_of, peeked, to_array, with_boxes
 from patchwell.inference.way_back import WayBack
@@ -78,7 +84,8 @@ def predict(
             other name is a new folder for an OME-Zarr image. Memory then doesn't grow with the item's depth.
         mirror: Axes such as `"zyx"`. The scores are averaged over all the mirror images along them.
         argmax: Whether to give the number of each voxel's highest score. The scores are then never held whole.
-        overwrite: Whether `output` may replace a file, once the new one is whole. A folder is never replaced.
+        overwrite: Whether `output` may replace a file, or a local folder that `predict` wrote, once the new one is
+            whole. No other folder is replaced.
 
     Returns:
         A float32 array of (K, *shape), or of (*shape, K) with `channels_last`. With `argmax` it has the item's shape,
@@ -145,7 +152,9 @@ def predict(
         if file:
             return _write_file(file, slabs, geometry, placement)
         if place:
-            return write_prediction(place, slabs, geometry=geometry, placement=placement, name=reader.id)
+            return write_prediction(
+                place, slabs, geometry=geometry, placement=placement, name=reader.id, overwrite=overwrite
+            )
         if argmax:
             return to_array(slabs, geometry, channels_last=False)[0]
         return to_array(slabs, geometry, channels_last)
@@ -154,6 +163,8 @@ def predict(
 def _warn_of_mismatches(reader: ItemReader, preprocessing: Preprocessing) -> None:
     if preprocessing.has_transform:
         warn(f"{reader.id}: {TRANSFORM_NOT_APPLIED}")
+    if preprocessing.resized_crop and preprocessing.size not in (None, reader.geometry.shape):
+        warn(f"{reader.id}: {CROP_NOT_APPLIED}")
     # A scan has said the rest of all its items at once.
     if not isinstance(reader, PreparedReader):
         return
