@@ -142,6 +142,20 @@ def test_copick_has_its_layout_and_angstroms(dataset, tmp_path):
     np.testing.assert_allclose(np.array(point["transformation_"])[:3, :3], MATRICES[2], atol=1e-6)
 
 
+def test_picks_written_into_a_copick_project_are_labels_only_on_request(dataset, raw, tmp_path, caplog):
+    pw.write_points(dataset, tmp_path / "overlay", "copick")
+    picks = {"pickable_object_name": "ferritin", "points": [{"location": {"x": 40, "y": 40, "z": 40}}]}
+    write_text(tmp_path / "static/ExperimentRuns/TS_1/Picks/alice_0_ferritin.json", json.dumps(picks))
+
+    def counts(name, *points):
+        prepared = pw.prepare(raw, tmp_path / name, points=[tmp_path / "static", *points])
+        return [item.points and len(item.points) for item in prepared]
+
+    assert counts("theirs.zarr", tmp_path / "overlay") == [1, None]
+    assert "4 pick lists that Patchwell wrote left out" in caplog.text
+    assert counts("all.zarr", tmp_path / "overlay/*/*/Picks/patchwell_0_*.json") == [5, 4]
+
+
 def test_copicks_models_take_the_lists(dataset, tmp_path):
     models = pytest.importorskip("copick.models", reason="copick asks for zarr 2, so only `make test` installs it")
     file, _ = pw.write_points(dataset[0].points, tmp_path, "copick")

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from patchwell.core.diagnostics import Diagnostics, InputError
-from patchwell.core.messages import some
+from patchwell.core.messages import counted, some
 from patchwell.errors import SourceError, UnsettledError
 from patchwell.fs.failures import reaching
 from patchwell.fs.paths import Location
@@ -19,6 +19,7 @@ from patchwell.labels.points.matching import UNNAMED_CLASS, Matcher, PickedItems
 from patchwell.labels.points.owners import PICKS_ENDING, is_named_after
 from patchwell.labels.points.placement import Picks
 from patchwell.labels.points.point_list import COST_A_POINT, PointOptions
+from patchwell.labels.points.writers.copick import OWN_PREFIX
 from patchwell.sources.discovery import list_files
 from patchwell.sources.settling import Settling
 
@@ -54,8 +55,9 @@ def read_picks(
     unsettled = ItemNames(items.unsettled)
     lists = PickLists([], set())
     matchers = [Matcher(root, class_name, items, options, diagnostics) for class_name, root in roots]
-    for (class_name, root), matcher in zip(roots, matchers, strict=True):
-        for path, file in (items.chosen_lists or _find_lists(root)).items():
+    found = _without_own_picks([(root, items.chosen_lists or _find_lists(root)) for _, root in roots], diagnostics)
+    for (class_name, _), matcher, files in zip(roots, matchers, found, strict=True):
+        for path, file in files.items():
             if settling.waits(path):
                 matcher.hold_back(path, Path(file), unsettled, settling.message(path))
             else:
@@ -116,6 +118,27 @@ def _find_lists(root: Location) -> dict[Location, str]:
     if not lists:
         raise SourceError(f"{root}: it holds no list of points ({' '.join(SUFFIXES)})")
     return {base / file: file for file in lists}
+
+
+def _without_own_picks(
+    found: Sequence[tuple[Location, dict[Location, str]]], diagnostics: Diagnostics
+) -> list[dict[Location, str]]:
+    """Return each root's lists, without those that `write_points` added to a copick project.
+
+    They are usually a model's picks, so they count only if a root names them, or if there are no others.
+    """
+    every_list = {path for _, files in found for path in files}
+    named = {path for root, files in found if root.name.startswith(OWN_PREFIX) for path in files}
+    own = {path for path in every_list - named if path.name.startswith(OWN_PREFIX) and path.parent.name == "Picks"}
+    if own == every_list:
+        diagnostics.warn("the only picks are those that Patchwell wrote, so they are the labels")
+        own.clear()
+    elif own:
+        diagnostics.warn(
+            f"{counted(len(own), 'pick list')} that Patchwell wrote left out; "
+            f"to learn from them, give `points` a glob that ends in {OWN_PREFIX}*.json"
+        )
+    return [{path: file for path, file in files.items() if path not in own} for _, files in found]
 
 
 def _no_match_error(root: Location, matcher: Matcher, items: PickedItems, unsettled: ItemNames) -> SourceError:

@@ -16,6 +16,7 @@ from patchwell.labels.points.writers.outgoing import OutgoingPoints
 _USER = "patchwell"
 # To copick, this session says that a tool made the picks.
 _SESSION = "0"
+OWN_PREFIX = f"{_USER}_{_SESSION}_"
 _NOT_IN_A_FILE_NAME = re.compile(r'[<>:"/\\|?*]')
 # The Portal numbers a run's annotations from this.
 _FIRST_ANNOTATION = 100
@@ -47,7 +48,7 @@ def write_copick(lists: Sequence[OutgoingPoints]) -> Iterator[tuple[str, bytes]]
             }
             # copick splits a file's name at the underscores.
             in_name = re.sub(r"[\s_]", "-", _NOT_IN_A_FILE_NAME.sub("-", name))
-            yield f"ExperimentRuns/{outgoing.name}/Picks/{_USER}_{_SESSION}_{in_name}.json", json.dumps(picks).encode()
+            yield f"ExperimentRuns/{outgoing.name}/Picks/{OWN_PREFIX}{in_name}.json", json.dumps(picks).encode()
 
 
 def write_ndjson(lists: Sequence[OutgoingPoints]) -> Iterator[tuple[str, bytes]]:
