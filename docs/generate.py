@@ -7,6 +7,7 @@ import typer
 
 from patchwell.config.options import OPTION_FIELDS
 from patchwell_flows.cli.commands import app
+from patchwell_flows.cli.flags import HEADINGS
 
 REFERENCE = Path(__file__).parent / "reference"
 NOTICE = "<!-- Written by docs/generate.py from the code. Change that, and run `make docs`. -->"
@@ -19,6 +20,8 @@ COMMAND_OPENING = """\
 ```sh
 patchwell prepare --help
 ```
+
+`patchwell --version` prints the installed version.
 
 The exit status is 0 when it is done, 1 for bad data or a failed run, and 2 for bad usage."""
 
@@ -42,18 +45,6 @@ patchwell prepare tomograms/ data.zarr --patch 32 --max-error 0.01
 - In Python, a value may be written as on the command line: `patch="80,160,160"` is `patch=(80, 160, 160)`.
 - A rerun keeps the stored options that it doesn't mention. To put one back to its default, pass `None` in Python, or
   `none` in a flag or a recipe."""
-
-# Each heading, by the first of its options. The options come in the order of `Options`.
-HEADINGS = {
-    "patch": "The patch index",
-    "include": "Which inputs are read, and how",
-    "masks": "Masks and paired images",
-    "points": "Points and labels",
-    "copy": "How voxels are stored",
-    "resample": "Making scans alike",
-    "folds": "Folds",
-    "memory": "How the run goes",
-}
 
 
 def pages() -> dict[Path, str]:

@@ -32,6 +32,23 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 Dataset = Annotated[str, typer.Argument(metavar="DATASET", help="A prepared dataset: a folder or a URL.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"patchwell {version('patchwell')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command(cls=CommandWithOptionFlags)
 def prepare(
     context: typer.Context,
@@ -87,7 +104,7 @@ def info(dataset: Dataset, as_json: AsJson = False) -> None:
     _print_result(asdict(summarise(version, most_items)), display.info_text, as_json)
 
 
-@app.command()
+@app.command(short_help="Write an HTML page to check a dataset by eye.")
 def report(
     dataset: Dataset,
     output: Annotated[
@@ -102,7 +119,7 @@ def report(
     typer.echo(display.report_text(str(file), [finding.title for finding in findings]))
 
 
-@app.command()
+@app.command(short_help="Write an item or a prediction as MRC, TIFF, NIfTI or NRRD.")
 def export(
     arguments: Annotated[
         list[str],
@@ -141,7 +158,7 @@ def verify(dataset: Dataset, as_json: AsJson = False) -> None:
     raise typer.Exit(1 if verdict["faults"] else 0)
 
 
-@app.command()
+@app.command(short_help="Remove a dataset's old versions.")
 def prune(
     dataset: Dataset,
     keep: Annotated[
@@ -156,7 +173,7 @@ def prune(
     _print_result(asdict(api.prune(dataset, keep)), display.pruned_text, as_json)
 
 
-@app.command()
+@app.command(short_help="Run recipes on a schedule, as Prefect deployments.")
 def serve(
     recipes: Annotated[
         list[Path] | None, typer.Argument(metavar="[RECIPE]...", help="Recipes with a source, output and schedule.")
@@ -177,7 +194,7 @@ def serve(
     serving.serve(recipes_by_file, api=configured_api(), port=port, say=typer.echo)
 
 
-@app.command()
+@app.command(short_help="Try the whole job on simulated tomograms.")
 def demo(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where raw/ and prepared/ go.")] = Path("data"),
 ) -> None:
@@ -201,6 +218,11 @@ def _source_and_output(paths: Sequence[str]) -> tuple[str | Sequence[str], str]:
         raise OptionError("give both SOURCE and OUTPUT, or neither and a recipe that has them")
     if len(sources) == 1:
         return sources[0], output
+    # A flag took the first match of its glob, and left the others as arguments.
+    if Path(output).is_file():
+        raise OptionError(
+            f"{output}: it is a file, so it can't be OUTPUT; if the shell has expanded a glob, put that in quotes"
+        )
     # Each file would become a source, and its item would get another id than the glob gives it.
     if all(map(os.path.isfile, sources)):
         raise OptionError(

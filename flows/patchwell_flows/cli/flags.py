@@ -1,6 +1,7 @@
 """A command-line flag for each field of `Options`, so that the two can't drift apart."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +13,17 @@ if TYPE_CHECKING:
 
     from patchwell.config.options import Options
 
+# Each heading, by the first of its options. The options come in the order of `Options`.
+HEADINGS = {
+    "patch": "The patch index",
+    "include": "Which inputs are read, and how",
+    "masks": "Masks and paired images",
+    "points": "Points and labels",
+    "copy": "How voxels are stored",
+    "resample": "Making scans alike",
+    "folds": "Folds",
+    "memory": "How the run goes",
+}
 _REPEATABLE = ("include", "exclude")
 # The key of the context's `meta` under which the flags' values wait for `options_from`.
 _FLAG_VALUES = "patchwell.flags"
@@ -30,6 +42,20 @@ class CommandWithOptionFlags(TyperCommand):
         remaining = super().parse_args(ctx, args)
         ctx.meta[_FLAG_VALUES] = {name: ctx.params.pop(name, None) for name in OPTION_FIELDS}
         return remaining
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """List the flags under the manual's headings, since there are too many to read through."""
+        sections = defaultdict(list)
+        heading = "Options"
+        for parameter in self.get_params(ctx):
+            if parameter.param_type_name == "argument":
+                sections["Arguments"].append((parameter.metavar, getattr(parameter, "help", "")))
+                continue
+            heading = "Options" if parameter.name == "help" else HEADINGS.get(parameter.name or "", heading)
+            sections[heading].append(parameter.get_help_record(ctx))
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
 
 def options_from(context: typer.Context, recipe: "Options") -> "Options":
