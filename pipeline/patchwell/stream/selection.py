@@ -123,6 +123,10 @@ class Selection:
         if held_out.all() or not held_out.any():
             amount = "all" if held_out.any() else "none"
             cure = f"{shortage}; lower `folds`, or change `group_by`" if has_few_groups else "try another fold"
+            if groups == 1:
+                cure = "they form one group, as those of one file do; if they are unrelated, prepare with group_by='.+'"
+            if len(self.rows) == 1:
+                cure = "a single item can't be split"
             raise OptionError(f"{root}: fold {fold} has {amount} of the items: {cure}")
         if has_few_groups:
             self.warn(f"{shortage}, so some folds are empty")
