@@ -45,7 +45,7 @@ class CommandWithOptionFlags(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """List the flags under the manual's headings, since there are too many to read through."""
-        sections = defaultdict(list)
+        sections: dict[str, list[Any]] = defaultdict(list)
         heading = "Options"
         for parameter in self.get_params(ctx):
             if parameter.param_type_name == "argument":
