@@ -31,7 +31,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 # A sum is kept in so many parts. That lets its loop vectorise, in an order that is the same on every processor.
 LANES = 256
 
-_OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 _cache_files: list[Path | None] = []
 

@@ -35,7 +35,7 @@ class _Library(codegen.JITCodeLibrary):
         """numba would also set up its passes for each function that is only declared."""
         ll_module.data_layout = self._codegen._data_layout  # noqa: SLF001
         defined = [function for function in ll_module.functions if not function.is_declaration]
-        super()._optimize_functions(SimpleNamespace(functions=defined))
+        super()._optimize_functions(SimpleNamespace(functions=defined))  # type: ignore[no-untyped-call]
 
 
 class _PartLibrary(_Library):
@@ -48,15 +48,15 @@ class _PartLibrary(_Library):
         if names and all(name.startswith("cfunc.") for name in names):  # A wrapper for calls from C.
             return
         self._is_called_by_python |= any(name.startswith("_ZN7cpython") for name in names)
-        super().add_ir_module(ir_module)
+        super().add_ir_module(ir_module)  # type: ignore[no-untyped-call]
 
     def _optimize_final_module(self) -> None:
         if self._is_called_by_python:
-            super()._optimize_final_module()
+            super()._optimize_final_module()  # type: ignore[no-untyped-call]
 
     def _finalize_final_module(self) -> None:
         if self._is_called_by_python:
-            super()._finalize_final_module()
+            super()._finalize_final_module()  # type: ignore[no-untyped-call]
         self._finalized = True
 
     @property
@@ -71,10 +71,10 @@ class _KernelCompiler(compiler.Compiler):
     def compile_extra(self, func: Any) -> Any:
         """Run numba's passes. The caller holds numba's lock, so no other thread is compiling."""
         generator = self.state.targetctx.codegen()
-        self.state.library = _Library(generator, func.__qualname__)
+        self.state.library = _Library(generator, func.__qualname__)  # type: ignore[no-untyped-call]
         self.state.library.enable_object_caching()
         with _making_parts(generator), _collector_paused():
-            return super().compile_extra(func)
+            return super().compile_extra(func)  # type: ignore[no-untyped-call]
 
 
 class _Part(registry.CPUDispatcher):

@@ -222,7 +222,7 @@ def _decode_blosc(data: Any) -> Any:
     # blosc trusts the length in its header, and would read past the end of a cut chunk.
     if len(encoded) < max(_BLOSC_LENGTH.stop, int.from_bytes(encoded[_BLOSC_LENGTH], "little")):
         raise ValueError("a chunk is cut short")
-    return blosc_decode(encoded)
+    return blosc_decode(encoded)  # type: ignore[arg-type]  # Its stub leaves out memoryview.
 
 
 def _without_crc(data: Any) -> Any:
