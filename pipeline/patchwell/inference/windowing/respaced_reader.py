@@ -1,6 +1,6 @@
 """An item at the voxel size that a model's patches were served at."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from patchwell.core.space.transform import SourceGrid, Transform
 from patchwell.core.units import ANGSTROMS, Spacing
 from patchwell.errors import OptionError
 from patchwell.reader.output_buffer import OutputBuffer
+from patchwell.store.parts.part import CoarserLevel
 from patchwell.stream.augmentation.warping import Warp
 from patchwell.stream.items.item_reader import ItemReader, PreparedReader
 from patchwell.stream.loading.warped_reading import WarpSource, nearest_finer_level, read_warped
@@ -72,7 +73,7 @@ def read_scaled(
     normaliser: Normaliser,
     to_item: Transform,
     shape: Triple,
-    levels: dict[int, int],
+    levels: Mapping[int, CoarserLevel],
 ) -> NDArray[np.float32]:
     """Read an item at another scale, with the interpolation that training samples get.
 

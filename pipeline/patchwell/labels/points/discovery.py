@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -121,7 +121,7 @@ def _find_lists(root: Location) -> dict[Location, str]:
 
 
 def _without_own_picks(
-    found: Sequence[tuple[Location, dict[Location, str]]], diagnostics: Diagnostics
+    found: Sequence[tuple[Location, Mapping[Location, str]]], diagnostics: Diagnostics
 ) -> list[dict[Location, str]]:
     """Return each root's lists, without those that `write_points` added to a copick project.
 
