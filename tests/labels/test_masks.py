@@ -396,7 +396,7 @@ def test_an_item_never_gets_the_mask_of_another(tmp_path, images, masks, unpaire
     [
         ("a b", "a_mask b_mask b_seg", r"b\.png: several masks could be its own: b_mask.png, b_seg.png"),
         ("a_1_left a_2_left", "a_1_color a_1_labelIds a_2_color a_2_labelIds", r"a_2_color.png, .*\*labelIds.png"),
-        ("c1_t1 c1_t2", "c1_seg", "c1_seg.png could be that of several items: c1_t1, c1_t2; axes=czyx"),
+        ("c1_t1 c1_t2", "c1_seg", "fits several items, as c1_seg.png fits c1_t1, c1_t2; axes=czyx"),
         ("a b", "a_mask c_mask", r"b\.png: it has no mask, .*\(c_mask.png\)"),
     ],
 )
@@ -650,3 +650,33 @@ def test_a_new_mask_value_never_joins_a_class_of_points(pictures, tmp_path):
     dataset = pictures.prepare()
     check(dataset, a=np.take([0, 1, 3], mask))
     assert dataset.classes == ["background", "membrane", "ribosome", "2"]
+
+
+def test_the_cure_for_channels_in_files_of_their_own_is_said_once(tmp_path):
+    with pytest.raises(pw.SourceError, match="6 inputs can't be used") as raised:
+        paired_numbers(tmp_path, ["c1_t1", "c1_t2", "c2_t1", "c2_t2", "c3_t1", "c3_t2"], ["c1_seg", "c2_seg", "c3_seg"])
+    assert str(raised.value).count("axes=czyx") == 1
+
+
+OBJECTS = [range(6), range(10), range(13), [0], [0, 1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("masks", "options", "is_noted"),
+    [
+        (OBJECTS, {}, True),
+        (OBJECTS, {"mask_type": "classes"}, False),
+        (OBJECTS, {"mask_type": "instances"}, False),
+        (OBJECTS, {"classes": list("abcdefghijkl")}, False),
+        ([range(2), range(3), range(4)], {}, False),
+        ([range(30), range(30), range(29)], {}, False),
+        ([[0, *range(2, end)] for end in (10, 20, 30)], {}, False),
+    ],
+    ids=["objects", "said to be classes", "instances", "named", "nested classes", "many classes", "absent classes"],
+)
+def test_values_that_look_like_object_numbers_get_a_note(pictures, caplog, masks, options, is_noted):
+    for name, values in zip("abcde", masks, strict=False):
+        pictures.add(name, tuple(values))
+    pictures.prepare(**options)
+    assert ("seem to number objects" in caplog.text) == is_noted
+    assert ("from 5 to 12 in each" in caplog.text) == is_noted

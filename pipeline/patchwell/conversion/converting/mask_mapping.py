@@ -27,7 +27,14 @@ from patchwell.core.progress import report_progress
 from patchwell.errors import SourceError
 from patchwell.formats.header import UnreadableError, shared
 from patchwell.labels.classes import BACKGROUND
-from patchwell.labels.masks.class_ids import NO_CLASSES, MaskClasses, MaskValues, join_by_name
+from patchwell.labels.masks.class_ids import (
+    NO_CLASSES,
+    MaskClasses,
+    MaskValues,
+    join_by_name,
+    lists_values,
+    warn_of_object_numbers,
+)
 from patchwell.labels.masks.layers import names_in_order
 from patchwell.labels.masks.meanings import Meanings
 from patchwell.labels.masks.named_classes import mask_classes
@@ -96,10 +103,21 @@ def map_masks(plan: Plan, executor: Executor) -> MaskMapping:
     }
     notes = Diagnostics()
     notes.include(classes.diagnostics)
+    if not _says_what_values_are(plan):
+        warn_of_object_numbers(values_by_item.values(), notes)
     for item, mask_work in work.items():
         for note in mask_work.meanings.notes:
             notes.warn(note, about=[plan.items.ids[item]])
     return MaskMapping(replace(classes, diagnostics=notes), keys, work, errors)
+
+
+def _says_what_values_are(plan: Plan) -> bool:
+    """Tell whether `classes` or `mask_type` is given, for the dataset or for any of its sources."""
+    chosen = plan.annotations.chosen
+    if chosen.names or lists_values(chosen) or plan.annotations.chosen_by_source:
+        return True
+    every_settings = [plan.settings, *(source.settings for source in plan.sources.opened)]
+    return any(settings.options.mask_type for settings in every_settings)
 
 
 def _stored_values(masks: ItemLocations) -> dict[int, MaskValues]:

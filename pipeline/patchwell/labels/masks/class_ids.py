@@ -20,6 +20,9 @@ _BINARY = {0, 1, *_WHITES}
 _MANY_UNUSED_IDS = 100
 _MANY_COLOURS = 256
 _MANY_GREYS = 128
+# A few classes often nest, as a tumour does in an organ, and so they too run from 1 to a number that varies.
+_MANY_OBJECTS = 8
+_SEVERAL_OBJECT_COUNTS = 3
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,19 @@ def join_by_name(shared: MaskClasses, own: Mapping[str, MaskClasses], stored: Se
     warn_of_lookalikes(names, diagnostics)
     warn_of_unshared({source: classes.names for source, classes in own.items()}, diagnostics)
     return MaskClasses(names, shared.ids, shared.refused, diagnostics, own, joined)
+
+
+def warn_of_object_numbers(masks: Collection[MaskValues], diagnostics: Diagnostics) -> None:
+    """Warn if most masks count from 1 without a gap, each to a number of its own. Absent classes would leave gaps."""
+    foregrounds = (mask[1:] if mask[:1] == (0,) else mask for mask in masks)
+    not_empty = [values for values in foregrounds if values]
+    counts = [len(values) for values in not_empty if values[0] == 1 and values[-1] == len(values)]
+    are_most = 2 * len(counts) > len(not_empty)
+    if are_most and len(set(counts)) >= _SEVERAL_OBJECT_COUNTS and max(counts) >= _MANY_OBJECTS:
+        diagnostics.warn(
+            f"the masks seem to number objects, from {min(counts):,} to {max(counts):,} in each, but each number was "
+            "made a class; pass mask_type=instances, or mask_type=classes if that is right"
+        )
 
 
 def _some_values(values: Sequence[int], most: int = 4) -> str:

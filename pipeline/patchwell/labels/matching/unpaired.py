@@ -61,6 +61,8 @@ def why_unpaired(
     for name in unpaired:
         images_by_case[" ".join(split(name)[:-1])].append(name)
 
+    # All such images get the same cause, with one case as its example, so that an error says it once.
+    may_be_channels = ""
     for name in unpaired[:_MOST_EXPLAINED]:
         words = split(name)
         holders = [spare_by_word.get(word, set()) for word in set(words) - ignored_words]
@@ -72,10 +74,11 @@ def why_unpaired(
                 f"`{kind.option}`, such as **/*{_example_ending(candidates)}, or merge them into one file"
             )
         elif case in spare_by_name and len(images_by_case[case]) > 1:
-            causes[name] = (
-                f"the {kind.noun} {spare_by_name[case]} could be that of several items: {some(images_by_case[case])}; "
+            may_be_channels = may_be_channels or (
+                f"one {kind.noun} fits several items, as {spare_by_name[case]} fits {some(images_by_case[case])}; "
                 "axes=czyx or cyx joins them as channels, and `include` chooses one"
             )
+            causes[name] = may_be_channels
     return causes
 
 
