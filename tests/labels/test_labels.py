@@ -234,6 +234,13 @@ def test_json_with_a_label_for_each_name(prepare, tmp_path):
         prepare("")
 
 
+@pytest.mark.parametrize(("word", "is_slip"), [("folder", True), ("Fodlers", True), ("folds.csv", False)])
+def test_a_slip_in_the_word_folders_gets_a_suggestion(prepare, word, is_slip):
+    with pytest.raises(pw.SourceError, match=word) as raised:
+        prepare(["dog/1", "cat/1"], labels=word)
+    assert ("did you mean 'folders'?" in str(raised.value)) == is_slip
+
+
 def test_folders(prepare):
     dataset = prepare(["train/dog/1", "train/cat/x/1", "val/dog/2"], labels="folders")
     assert (dataset.classes, labels_of(dataset)) == (["cat", "dog"], [0, 1, 1])

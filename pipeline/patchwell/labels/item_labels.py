@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from patchwell.config.options import FOLDERS, Options
 from patchwell.core.diagnostics import Diagnostics
-from patchwell.core.messages import counted, dimensions, some
+from patchwell.core.messages import counted, dimensions, some, suggestion
 from patchwell.core.units import Spacing
 from patchwell.errors import OptionError, SourceError
 from patchwell.formats.header import UnreadableError
 from patchwell.formats.registry import format_suffix, naming, read_headers
+from patchwell.fs.failures import reaching
 from patchwell.fs.paths import Location, split_key
 from patchwell.labels.classes import ChosenClasses
 from patchwell.labels.kept_columns import read_kept_columns
@@ -102,6 +103,7 @@ def read_labels(
             diagnostics.warn(f"{path.name} was paired with the files in the order of their names")
         return labels
 
+    _refuse_misspelt_folders(path)
     matched = read_item_table(
         path,
         ids,
@@ -112,6 +114,15 @@ def read_labels(
         memory=memory,
     )
     return _table_labels(matched, options, reader, partial(interpret, path))
+
+
+def _refuse_misspelt_folders(path: Location) -> None:
+    """Any word but `folders` is taken for a table's path, so a slip in that word would seem to be a missing file."""
+    hint = "" if "." in path.name else suggestion(path.name.lower(), [FOLDERS])
+    with reaching(path):
+        is_slip = bool(hint) and not path.exists()
+    if is_slip:
+        raise SourceError(f"{path}: there is no such table for `labels`{hint}")
 
 
 def _table_labels(
