@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 MOST_ITEMS_REPORTED = 1000
 MOST_ITEMS_PRINTED = 20
 _MOST_ITEMS_IN_DRY_RUN = 8
+# The input of most pretrained classifiers.
+_USUAL_IMAGE_SIDE = 224
+# A larger picture is more likely a slide, which is streamed in patches.
+_LONGEST_PHOTO_SIDE = 10_000
 
 
 def run_report(outcome: "Outcome") -> dict[str, Any]:
@@ -50,10 +54,7 @@ def run_summary(report: Mapping[str, Any], output: str) -> list[str]:
 
 def prepared_text(report: Mapping[str, Any], output: str) -> str:
     """Return what `patchwell prepare` prints: the run's summary, and code that streams from the dataset."""
-    patch = report["patch"]
-    arguments = str(patch[0] if len(set(patch)) == 1 else tuple(patch))
-    if any(report["points"].values()) or any(report["mask_voxels"].values()):
-        arguments += ', sampler="balanced"'
+    method, arguments = _suggested_call(report)
     path_literal = f'"{output}"' if re.fullmatch(r"[\w ./~-]+", output) else repr(output)
     lines = [
         *run_summary(report, output),
@@ -62,11 +63,24 @@ def prepared_text(report: Mapping[str, Any], output: str) -> str:
         "",
         "    import patchwell as pw",
         "",
-        f"    patches = pw.open({path_literal}).patches({arguments})",
-        "    for batch in patches.batches(16):",
+        f"    {method} = pw.open({path_literal}).{method}({arguments})",
+        f"    for batch in {method}.batches(16):",
         '        print(batch["image"].shape)',
     ]
     return _joined(lines)
+
+
+def _suggested_call(report: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the method that suits a dataset, and its arguments: `images` for labelled photos, or else `patches`."""
+    patch = report["patch"]
+    size = str(patch[0] if len(set(patch)) == 1 else tuple(patch))
+    if any(report["points"].values()) or any(report["mask_voxels"].values()):
+        return "patches", f'{size}, sampler="balanced"'
+    if len(patch) == 2 and report["labelled"] and not report["paired"]:
+        longest_side = max(float(side) for shape in report["shapes"] for side in shape.split("×"))
+        if longest_side <= _LONGEST_PHOTO_SIDE:
+            return "images", str(int(min(longest_side, _USUAL_IMAGE_SIDE)))
+    return "patches", size
 
 
 def info_text(summary: Mapping[str, Any]) -> str:
