@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from patchwell.core.arguments import one_of, only_for
+from patchwell.core.arguments import byte_count, one_of, only_for
 from patchwell.core.messages import warn
-from patchwell.core.units import parse_bytes, parse_seconds
-from patchwell.errors import OptionError
+from patchwell.core.units import parse_seconds
 from patchwell.fs.mapping import usual_bound
 from patchwell.fs.paths import StrPath, located
 from patchwell.reader import verification
@@ -109,9 +108,9 @@ def open(
     elif max_mapped is None:
         mapped_bytes = usual_bound()
     else:
-        mapped_bytes = _byte_count("max_mapped", max_mapped)
-    cache_bytes = None if cache_size is None else _byte_count("cache_size", cache_size)
-    decoded_bytes = usual_bound() // 4 if max_decoded is None else _byte_count("max_decoded", max_decoded)
+        mapped_bytes = byte_count("max_mapped", max_mapped)
+    cache_bytes = None if cache_size is None else byte_count("cache_size", cache_size)
+    decoded_bytes = usual_bound() // 4 if max_decoded is None else byte_count("max_decoded", max_decoded)
 
     opened = Version(located(path).resolve(), version)
     reader = VoxelReader(mapped_bytes, cache_for(opened.root, cache, cache_bytes), decoded_bytes)
@@ -173,10 +172,3 @@ def _place_of(dataset: StrPath | Dataset) -> str:
     if isinstance(dataset, Dataset):
         return root_of(dataset)
     return str(locate(dataset, "`dataset`"))
-
-
-def _byte_count(name: str, size: int | str) -> int:
-    try:
-        return parse_bytes(str(size))
-    except ValueError as error:
-        raise OptionError(f"{name}={size!r}: {error}") from None

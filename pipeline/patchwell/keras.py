@@ -12,11 +12,10 @@ from patchwell.core import limits
 from patchwell.core.arguments import whole_number
 from patchwell.core.messages import warn
 from patchwell.errors import MissingItemError, OptionError
-from patchwell.stream.bags import Bags, source_of_bags
-from patchwell.stream.batch_source import BatchSource
+from patchwell.stream.bags import Bags, source_of_bags, source_of_samples
 from patchwell.stream.epoch import EpochState, Position
 from patchwell.stream.model_arguments import Keys, ModelArguments
-from patchwell.stream.patches import Patches, source_of
+from patchwell.stream.patches import Patches
 
 try:
     from keras import tree
@@ -57,7 +56,9 @@ class _Passes:
         outputs: Keys | None,
         sample_weight: Keys | None,
     ) -> None:
-        self.source = _source_of(patches).with_channels_last()
+        if isinstance(patches, Bags) and source_of_bags(patches).count is None:
+            raise OptionError("Keras needs bags of one length; give them a `count`")
+        self.source = source_of_samples(patches).with_channels_last()
         self._steps = self.source.steps(batch_size, Position(position.epoch), rank, world_size)
         firsts = self._steps.firsts
         if self.source.is_ordered:  # Keras would count repeats as samples, so the pass stops at the last real one.
@@ -117,17 +118,6 @@ class _Passes:
 
     def _count(self, first: int) -> int:
         return min(self._steps.batch_size, self._end - first)
-
-
-def _source_of(patches: Patches | Bags) -> BatchSource:
-    if isinstance(patches, Patches):
-        return source_of(patches)
-    if not isinstance(patches, Bags):
-        raise OptionError(f"expected dataset.patches(...), images() or bags(), not a {type(patches).__name__}")
-    source = source_of_bags(patches)
-    if source.count is None:
-        raise OptionError("Keras needs bags of one length; give them a `count`")
-    return source
 
 
 class _PyDataset(PyDataset):  # type: ignore[misc]

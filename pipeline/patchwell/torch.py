@@ -16,10 +16,10 @@ from patchwell.core import limits
 from patchwell.core.arguments import whole_number
 from patchwell.core.messages import shown
 from patchwell.errors import DatasetError, OptionError
-from patchwell.stream.bags import Bags, source_of_bags
+from patchwell.stream.bags import Bags, source_of_bags, source_of_samples
 from patchwell.stream.batch_source import BatchSource
 from patchwell.stream.epoch import EpochState, Position, Steps
-from patchwell.stream.patches import Patches, begin_pass, source_of
+from patchwell.stream.patches import Patches, begin_pass
 
 try:
     import torch
@@ -60,7 +60,7 @@ class Loader:
         world_size: int | None,
     ) -> None:
         self._patches = patches
-        self._source = _source_of(patches)
+        self._source = source_of_samples(patches)
         self._batch_size = batch_size
         self._runner = runner
         self._rank = rank
@@ -225,7 +225,7 @@ def loader(
         >>> for batch in batches:
         ...     loss = criterion(model(batch["image"]), batch["target"])
     """
-    source = _source_of(patches)
+    source = source_of_samples(patches)
     runner: _Threads | _Workers
     if whole_number("num_workers", num_workers, least=0, most=limits.THREADS):
         if threads:
@@ -238,14 +238,6 @@ def loader(
             threads = whole_number("threads", threads, least=0, most=limits.THREADS)
         runner = _Threads(patches, threads, pin_memory)
     return Loader(patches, batch_size, runner, Position(epoch, start=start), rank, world_size)
-
-
-def _source_of(patches: Patches | Bags) -> BatchSource:
-    if isinstance(patches, Bags):
-        return source_of_bags(patches)
-    if not isinstance(patches, Patches):
-        raise OptionError(f"loader takes dataset.patches(...), images() or bags(), not a {type(patches).__name__}")
-    return source_of(patches)
 
 
 def _in_group() -> bool:

@@ -1,5 +1,6 @@
 """Checks of the arguments that several public calls take. Each raises an `OptionError` that names the argument."""
 
+import math
 import operator
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -9,6 +10,7 @@ import numpy as np
 
 from patchwell.core import limits
 from patchwell.core.messages import shown
+from patchwell.core.units import parse_bytes
 from patchwell.errors import MissingItemError, OptionError
 
 # One number for every axis, or one for each.
@@ -81,3 +83,13 @@ def per_axis(name: str, value: Sides, ndim: int, *, positive: bool = True) -> tu
     if max(abs(int(side)) for side in given) > limits.SIDE:
         raise OptionError(f"{name}={shown(value)}: must be within {limits.SIDE:,} voxels")
     return tuple(int(side) for side in given) * (ndim // len(given))
+
+
+def byte_count(name: str, size: str | float) -> int:
+    """Read a number of bytes, or a size such as "11GB"."""
+    if isinstance(size, Real) and not isinstance(size, bool) and 1 <= float(size) < math.inf:
+        return int(size)
+    try:
+        return parse_bytes(str(size))
+    except ValueError as error:
+        raise OptionError(f"{name}={size!r}: {error}") from None

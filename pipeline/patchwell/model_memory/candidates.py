@@ -10,7 +10,6 @@ import numpy as np
 
 from patchwell.core.arguments import Sides, per_axis, whole_number
 from patchwell.core.messages import dimensions
-from patchwell.core.units import parse_bytes
 from patchwell.errors import OptionError
 from patchwell.model_memory.fit import Shape
 
@@ -37,16 +36,6 @@ class SizeCandidates:
         """Count the voxels in one batch of a candidate."""
         candidate = self.numbered(number)
         return math.prod(candidate.size) * candidate.batch_size
-
-
-def memory_in_bytes(memory: str | float) -> int:
-    """Read the `memory` argument, which is a number of bytes or a size such as "11GB"."""
-    if isinstance(memory, Real) and 1 <= float(memory) < math.inf:
-        return int(memory)
-    try:
-        return parse_bytes(str(memory))
-    except ValueError as error:
-        raise OptionError(f"memory={memory!r}: {error}") from None
 
 
 def patch_ndim(ndim: int | None, *, model_ndim: int | None, per_axis_arguments: Sequence[object]) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 
-from patchwell.core.arguments import Sides, whole_number
+from patchwell.core.arguments import Sides, byte_count, whole_number
 from patchwell.core.messages import dimensions
 from patchwell.errors import OptionError
-from patchwell.model_memory.candidates import memory_in_bytes, patch_ndim, size_candidates
+from patchwell.model_memory.candidates import patch_ndim, size_candidates
 from patchwell.model_memory.fit import Fit, Shape
 from patchwell.model_memory.keras_step import Step, TensorSpec, Trace, total_bytes
 from patchwell.model_memory.search import cause_of, largest
@@ -63,7 +63,7 @@ def largest_fit(
         >>> fit = patchwell.keras.largest_fit(model, "9GB", size=512)
         >>> batches = dataset.patches(512, channels_last=True).batches(fit.batch_size)
     """
-    limit = memory_in_bytes(memory)
+    limit = byte_count("memory", memory)
     trace_step = _backend_tracer()
     model_input = _input_of(model)
     ndim = patch_ndim(ndim, model_ndim=model_input.ndim, per_axis_arguments=[size, within, aspect, multiple_of])

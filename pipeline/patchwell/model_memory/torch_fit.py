@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from patchwell.core.arguments import Sides, whole_number
+from patchwell.core.arguments import Sides, byte_count, whole_number
 from patchwell.core.messages import suggestion
 from patchwell.errors import OptionError, PatchwellError
-from patchwell.model_memory.candidates import memory_in_bytes, patch_ndim, size_candidates
+from patchwell.model_memory.candidates import patch_ndim, size_candidates
 from patchwell.model_memory.fit import Fit, Shape
 from patchwell.model_memory.search import cause_of, largest
 from patchwell.model_memory.torch_ledger import Ledger, bytes_of, fake_mode, tensors_in, tracing
@@ -73,7 +73,7 @@ def largest_fit(
         >>> patches = dataset.patches(fit.size)
     """
     model = _unwrapped(model)
-    limit = memory_in_bytes(memory)
+    limit = byte_count("memory", memory)
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Conv3d)]
     kernel_ndims = {len(convolution.kernel_size) for convolution in convolutions}
     model_ndim = kernel_ndims.pop() if len(kernel_ndims) == 1 else None

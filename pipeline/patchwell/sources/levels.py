@@ -113,16 +113,14 @@ def _placed(source: Source, finest: Header, level: Header) -> CoarserSource | No
     shape = level.array.shape
     if len(shape) != len(full_shape) or level.array.dtype.name != finest.array.dtype.name:
         return None
-    lengths = {}
     steps = {}
     for axis, letter in enumerate(source.axes):
         if letter in ("z", "y", "x"):
-            lengths[letter] = shape[axis]
             steps[letter] = _step(finest, level, axis)
         elif shape[axis] != full_shape[axis]:
             return None
     array = with_leaves(source.array, type(finest.array), lambda _: level.array)
-    native = replace(source.native, extent=triple(lengths.get(letter, 1) for letter in "zyx"))
+    native = replace(source.native, extent=spatial_sides(source.axes, shape))
     by_axis = tuple(steps.get(letter, 1.0) for letter in "zyx")
     # Most files state no translation, and their levels start at the image's edge.
     shifts = _stated_shifts(source, finest, level) or tuple((step - 1) / 2 for step in by_axis)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.mask_reading import PLAIN, MaskReading
-from patchwell.core.space.geometry import Box, Geometry, Triple, triple
+from patchwell.core.space.geometry import Box, Geometry, Triple, spatial_sides, triple
 from patchwell.core.space.transform import SourceGrid, Transform
 from patchwell.errors import SourceError
 from patchwell.formats.arrays.regions import Region, cut, piece_shape, region_shape
@@ -149,8 +149,7 @@ class Source:
 
     @property
     def _native_chunk(self) -> Triple:
-        sides = dict(zip(self.axes, self.array.source_chunk, strict=True))
-        return triple(sides.get(axis, 1) for axis in "zyx")
+        return spatial_sides(self.axes, self.array.source_chunk)
 
     @property
     def bytes_a_value(self) -> int:

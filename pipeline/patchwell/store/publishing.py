@@ -123,7 +123,7 @@ def publish_version(root: Location, previous: Version | None, contents: Contents
 def _columns(contents: Contents) -> Columns:
     """Encode every table that the version has."""
     images = contents.places[Kind.IMAGE]
-    shapes = images.column("shape")
+    shapes = images.shapes
     columns = StoredItems.encode(
         ids=contents.ids, files=contents.files, shapes=shapes, folds=contents.folds, groups=contents.groups
     )
@@ -150,7 +150,7 @@ def _columns(contents: Contents) -> Columns:
 
 def _record(contents: Contents, columns: Columns) -> dict[str, Any]:
     """Return what the version says about the dataset as a whole. `Version` reads it back."""
-    flags = contents.places[Kind.IMAGE].column("remarks")
+    flags = contents.places[Kind.IMAGE].flags
     moments = StoredMoments(columns.__getitem__).of(slice(None))
     is_linked = any(part.links for locations in contents.places.values() for part, _, _ in locations.by_part())
     sources = {"sources": [source.encode() for source in contents.sources]} if contents.sources else {}

@@ -11,7 +11,9 @@ from patchwell.core.arguments import position_in, whole_number
 from patchwell.core.messages import counted, dimensions
 from patchwell.errors import MissingItemError, OptionError
 from patchwell.stream.bag_source import BagSource, Cut
+from patchwell.stream.batch_source import BatchSource
 from patchwell.stream.epoch import EpochState, Position, Steps
+from patchwell.stream.patches import Patches, source_of
 from patchwell.stream.preprocessing import Preprocessing
 
 
@@ -164,3 +166,12 @@ class Bags:
 def source_of_bags(bags: Bags) -> BagSource:
     """The engine behind some bags, for the adapters. As an attribute it would be public."""
     return bags._source  # noqa: SLF001
+
+
+def source_of_samples(samples: Patches | Bags) -> BatchSource:
+    """The engine behind whatever a user gave an adapter. Raises `OptionError` if that is neither patches nor bags."""
+    if isinstance(samples, Bags):
+        return source_of_bags(samples)
+    if not isinstance(samples, Patches):
+        raise OptionError(f"expected dataset.patches(...), images() or bags(), not a {type(samples).__name__}")
+    return source_of(samples)

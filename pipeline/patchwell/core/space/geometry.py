@@ -16,7 +16,7 @@ def triple(values: Iterable[int], z: int = 1) -> Triple:
     return int(z), int(y), int(x)
 
 
-def spatial_sides(axes: str, sides: Sequence[int]) -> Triple:
+def spatial_sides(axes: Sequence[str | int], sides: Sequence[int]) -> Triple:
     """Pick z, y and x from an array's sides, given the letter of each axis. An axis that it lacks is 1 long."""
     by_axis = dict(zip(axes, sides, strict=True))
     return triple(by_axis.get(axis, 1) for axis in "zyx")

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.lazy import lazy_property
-from patchwell.core.space.geometry import Box, Triple, triple
+from patchwell.core.space.geometry import Box, Triple, spatial_sides
 from patchwell.errors import DatasetError
 from patchwell.formats.arrays.regions import Region
 from patchwell.formats.header import BlockArray, UnreadableError
@@ -115,8 +115,7 @@ class LinkedArray:
     @property
     def source_chunk(self) -> Triple:
         """The (z, y, x) shape that is decoded as a whole."""
-        sides = dict(zip(self.letters, self.array.source_chunk, strict=True))
-        return triple(sides.get(letter, 1) for letter in "zyx")
+        return spatial_sides(self.letters, self.array.source_chunk)
 
     def region(self, position: Sequence[int], box: Box) -> Region:
         """Find the region of the array that holds a box of the item at this position."""
