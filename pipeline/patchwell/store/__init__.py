@@ -8,6 +8,7 @@ In reading order:
 - `records` and `arrays`: zarr groups and small zarr arrays, each with a checksum.
 - `forms`: what stored attributes and columns must look like.
 - `parts`: the folders that hold voxels.
+- `links`: how a part that holds no voxels leads to those in its sources.
 - `locations`: which part, and which row of it, holds each item.
 - `percentiles`: the quantiles of many items together.
 - `tables`: the tables of a version.
