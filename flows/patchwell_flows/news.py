@@ -10,6 +10,7 @@ from prefect.events import emit_event
 
 from patchwell.core.messages import counted, one_line, shortened, some
 from patchwell.fs.paths import StrPath, located
+from patchwell.fs.system.names import with_forward_slashes
 from patchwell.reader.cache import cache_for
 from patchwell.reader.voxel_reader import VoxelReader
 from patchwell.report.finding import Finding
@@ -168,7 +169,7 @@ def _file_in(message: str) -> str:
 def _without(name: str, message: str) -> str:
     """Take the path off a message if it is that of `name`, since a table has no room to say it twice."""
     file, _, cause = message.partition(": ")
-    is_own = file == name or file.endswith(f"/{name}")
+    is_own = file == name or with_forward_slashes(file).endswith(f"/{name}")
     return cause if is_own and cause else message
 
 

@@ -145,7 +145,7 @@ def test_an_absurd_header_is_a_bad_input(tmp_path, write, cause):
     (tmp_path / "raw").mkdir()
     write(tmp_path / "raw")
     prepare = pw.prepare
-    with allocating_less_than(100_000_000), pytest.raises(pw.SourceError, match=rf"raw/a\.[\w.]+: .*{cause}"):
+    with allocating_less_than(100_000_000), pytest.raises(pw.SourceError, match=rf"raw[/\\]a\.[\w.]+: .*{cause}"):
         prepare(tmp_path / "raw", tmp_path / "out")
 
 

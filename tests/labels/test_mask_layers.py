@@ -119,7 +119,7 @@ def test_a_changed_or_broken_class_file_is_noticed(small):
     lung = small.save("masks/b/lung", small.columns(3, 5, dtype=np.int16))
     np.testing.assert_array_equal(small.prepare()["b"].read_mask(), 2 * lung)
     (small.root / "masks/b/lung.npy").write_bytes(b"cut short")
-    with pytest.raises(pw.SourceError, match=r"b/lung\.npy"):
+    with pytest.raises(pw.SourceError, match=r"b[/\\]lung\.npy"):
         small.prepare()
 
 

@@ -1,6 +1,7 @@
 """Masks from file to `read_mask`, over simulated data unless a test takes the `real` fixture."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -387,7 +388,8 @@ def test_excluding_items_from_a_shared_folder(tmp_path):
     ],
 )
 def test_an_item_never_gets_the_mask_of_another(tmp_path, images, masks, unpaired):
-    with pytest.raises(pw.SourceError, match=rf"^\S*raw/{unpaired}\.png: it has no mask"):
+    file = tmp_path / f"raw/{unpaired}.png"
+    with pytest.raises(pw.SourceError, match=f"^{re.escape(str(file))}: it has no mask"):
         paired_numbers(tmp_path, images, masks)
 
 

@@ -111,7 +111,7 @@ def test_annotations_go_only_on_a_tomogram_of_their_alignment(portal, tmp_path):
     annotate(spacing, 101, "ribosome-1.0_point", [(5, 6, 7)], alignment_metadata_path="101")
     assert "/101/" in files_of(root)[0]
     write_text(spacing / "Tomograms/100/tomogram_metadata.json", "{")
-    with pytest.raises(pw.SourceError, match=r"100/tomogram_metadata\.json: it is cut short"):
+    with pytest.raises(pw.SourceError, match=r"100[/\\]tomogram_metadata\.json: it is cut short"):
         dry_run(root)
 
 
@@ -132,7 +132,7 @@ def test_total_segmentator(tmp_path, rng, caplog):
 
     (root / "s0002/segmentations/skull.nii.gz").write_bytes(b"cut")
     (fault,) = dry_run(root).faults
-    assert "s0002/segmentations/skull.nii.gz" in fault
+    assert str(root / "s0002/segmentations/skull.nii.gz") in fault
 
 
 def write_brats(root, rng, cases, endings):

@@ -103,7 +103,7 @@ def test_a_damaged_table_is_an_error_and_a_rerun_mends_it(tmp_path, rng, damage)
     values = noise(rng)
     version = prepare_array(tmp_path, values).version
     damage(tmp_path / "out.zarr/versions" / version / "stats/mean/c.0.0")
-    with pytest.raises(pw.DatasetError, match=r"stats/mean: it is (missing|damaged)"):
+    with pytest.raises(pw.DatasetError, match=r"stats[/\\]mean: it is (missing|damaged)"):
         pw.open(tmp_path / "out.zarr").patches()
     mended = pw.prepare(tmp_path / "array.zarr", tmp_path / "out.zarr")
     assert mended.stats.mean[0] == pytest.approx(values.mean(dtype=float))

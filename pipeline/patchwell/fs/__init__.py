@@ -13,6 +13,7 @@ In reading order:
 - `files`: listing, reading, writing and removing, wherever the files are.
 - `backend`, `local` and `remote`: the interface behind `files`, for a disk and for fsspec.
 - `ranges`: a remote file that reads like a local one, in bounded memory.
+- `s3_ranges`: a short cut for reading many ranges of S3 objects.
 - `text`: tables and recipes as text.
 - `fingerprint`: telling whether a source has changed.
 - `open_files` and `mapping`: descriptors, file locks and memory mappings, within the process's limits.

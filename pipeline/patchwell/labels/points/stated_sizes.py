@@ -8,6 +8,7 @@ import numpy as np
 
 from patchwell.core.diagnostics import Diagnostics
 from patchwell.core.units import VOXEL, Spacing, convert
+from patchwell.fs.system.names import with_forward_slashes
 from patchwell.labels.points.placement import Picks
 from patchwell.labels.points.point_list import PointList
 
@@ -22,7 +23,7 @@ _MOST_BINNING = 100
 
 def size_of_folder(path: object) -> float | None:
     """Return the ångströms of the nearest VoxelSpacing folder in a path, as copick and the Data Portal have them."""
-    sizes = _SPACING_FOLDER.findall(str(path))
+    sizes = _SPACING_FOLDER.findall(with_forward_slashes(str(path)))
     return (float(sizes[-1]) or None) if sizes else None
 
 

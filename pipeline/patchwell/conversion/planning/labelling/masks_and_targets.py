@@ -23,6 +23,7 @@ from patchwell.core.messages import counted, some
 from patchwell.errors import SourceError
 from patchwell.formats.registry import NRRD, format_name
 from patchwell.fs.paths import Location, is_within, split_key
+from patchwell.fs.system.names import with_forward_slashes
 from patchwell.labels.array_annotations import ARRAY_READINGS
 from patchwell.labels.masks.formats.registry import PublishedFiles
 from patchwell.labels.masks.layers import Layered
@@ -142,7 +143,7 @@ def set_apart(
 
 
 def _place(file: Found) -> str:
-    return f"{file.base}/{file.relative}"
+    return with_forward_slashes(f"{file.base}/{file.relative}")
 
 
 def _places(files: list[Found]) -> set[str]:
