@@ -16,8 +16,9 @@ FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 
 def checked_image_dtype(given: Any) -> np.dtype[Any]:
     """Take `image_dtype` as a name, or as a type of NumPy, JAX or torch. Raises `OptionError`."""
-    name = str(given).removeprefix("torch.")
+    name = None
     with suppress(RecursionError, TypeError, ValueError):
+        name = str(given).removeprefix("torch.")
         if given is not None:
             name = np.dtype(given).name
     if name == "bfloat16":
