@@ -46,13 +46,17 @@ def hamamatsu(path, slide):
 
 def leica(path, slide):
     def image(view, *levels):
-        dimensions = "".join(f'<dimension r="{level}" ifd="{page}"/>' for level, page in enumerate(levels))
+        dimensions = "".join(
+            f'<dimension r="{level}" ifd="{page}" sizeY="{pages[page].shape[0]}" sizeX="{pages[page].shape[1]}"/>'
+            for level, page in enumerate(levels)
+        )
         return f"<image><pixels>{dimensions}</pixels><view {view}/></image>"
 
+    pages = [slide[:32, :48], slide, slide[::2, ::2]]
     glass = 'sizeX="900000" sizeY="500000"'
     images = image(glass, 0) + image('sizeX="48000" sizeY="32000"', 1, 2)
     xml = f"<scn><collection {glass}>{images}</collection></scn>"
-    return write(path, (slide[:32, :48], {"description": xml, **TILED}), (slide, TILED), (slide[::2, ::2], TILED))
+    return write(path, (pages[0], {"description": xml, **TILED}), (pages[1], TILED), (pages[2], TILED))
 
 
 def philips(path, slide):
