@@ -7,13 +7,14 @@ parts stay in LLVM's language until they have been linked into the kernel that P
 This overrides private methods of numba, so `compiled` imports it only for the releases that it has been tested with.
 """
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 from numba.core import codegen, compiler, registry, types
+
+from patchwell.core.lazy import collector_paused
 
 
 def make_kernel(function: Any, options: dict[str, Any], as_part: Any) -> Any:
@@ -73,7 +74,8 @@ class _KernelCompiler(compiler.Compiler):
         generator = self.state.targetctx.codegen()
         self.state.library = _Library(generator, func.__qualname__)  # type: ignore[no-untyped-call]
         self.state.library.enable_object_caching()
-        with _making_parts(generator), _collector_paused():
+        # Compiling makes millions of objects, which the garbage collector would search again and again.
+        with _making_parts(generator), collector_paused():
             return super().compile_extra(func)  # type: ignore[no-untyped-call]
 
 
@@ -104,15 +106,3 @@ def _making_parts(generator: Any) -> Iterator[None]:
         yield
     finally:
         generator._library_class = usual  # noqa: SLF001
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes millions of objects, which Python's garbage collector would search again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
