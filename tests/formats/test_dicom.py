@@ -175,7 +175,7 @@ def test_signed_values_of_12_bits(tmp_path, volume, syntax, encode):
 def test_lossy_jpeg_of_12_bits(tmp_path, volume):
     plane = (volume[0] + 2000).astype(np.uint16)
     tags = dicom_tags(plane, BitsStored=12, HighBit=11)
-    tags.PixelData = encaps.encapsulate([imagecodecs.jpeg8_encode(plane, level=100, bitspersample=12)])
+    tags.PixelData = encaps.encapsulate([imagecodecs.jpeg8_encode(plane, level=100)])
     source = only(save_dicom(tmp_path / "a.dcm", tags, uid.JPEGExtended12Bit))
     np.testing.assert_allclose(whole(source)[0], plane, atol=3)
 
