@@ -1,6 +1,7 @@
 """Uncompressed sources that are too large to stay mapped, and mappings of files that move."""
 
 import shutil
+import sys
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ from patchwell.fs import system
 from patchwell.reader import plain_files
 from support.datasets import crop
 from support.inputs import noise, write_npy
-from support.systems import changes_open_files
+from support.systems import IS_WINE, changes_open_files
 
 # Its 67 MB are several windows of pages.
 SHAPE = (64, 256, 1024)
@@ -54,6 +55,8 @@ def test_patches_of_a_file_beyond_the_bound_are_its_values(linked, growths):
 def test_only_a_window_of_its_pages_is_in_memory(linked, growths):
     path, values = linked
     np.testing.assert_array_equal(pw.open(path, max_mapped="1MiB")[0].read(*BOX), crop(values[None], *BOX))
+    if IS_WINE or sys.platform == "darwin":
+        pytest.skip("the values are right, but Wine drops no pages when asked to, and macOS needn't")
     assert growths[0] < values.nbytes // 3
 
 

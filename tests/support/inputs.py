@@ -74,7 +74,7 @@ def write_gzipped(path):
 
 def upload(folder, url):
     for file in (file for file in folder.rglob("*") if file.is_file()):
-        fsspec.url_to_fs(url)[0].pipe_file(f"{url}/{file.relative_to(folder)}", file.read_bytes())
+        fsspec.url_to_fs(url)[0].pipe_file(f"{url}/{file.relative_to(folder).as_posix()}", file.read_bytes())
     return url
 
 

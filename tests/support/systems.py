@@ -1,10 +1,12 @@
 """Marks for the tests that need something which Windows lacks."""
 
+import ctypes
 import sys
 
 import pytest
 
 IS_WINDOWS = sys.platform == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 
 
 def not_on_windows(reason):
