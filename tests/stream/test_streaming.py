@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -217,7 +218,7 @@ print([name for name in ("dask", "prefect", "zarr", "pydantic", "torch") if name
     ]
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists its mappings in /proc")
 def test_dropping_a_dataset_unmaps_it(tmp_path, rng):
     prepare_array(tmp_path, noise(rng))[0].read()  # Compiling leaves garbage that refers to its arguments.
     gc.collect()
