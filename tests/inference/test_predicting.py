@@ -99,8 +99,9 @@ def test_the_figures_are_those_of_training_and_not_of_the_test_set(tmp_path, rng
 @given(data=st.data())
 def test_windows_are_blended_as_by_a_whole_volume_of_weights(job, data):
     item = job[1][0]
-    size = data.draw(st.tuples(*[st.integers(6, 44)] * len(item.shape)), "size")
-    overlap, last = data.draw(st.sampled_from([0, 0.25, 0.5, 3]), "overlap"), data.draw(st.booleans(), "last")
+    size = data.draw(st.tuples(*[st.integers(6, 44)] * len(item.shape)), label="size")
+    overlap = data.draw(st.sampled_from([0, 0.25, 0.5, 3]), label="overlap")
+    last = data.draw(st.booleans(), label="last")
     ramp = np.arange(np.prod(size), dtype=np.float32).reshape(size) / np.prod(size)
 
     def model(batch):
