@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -151,7 +152,7 @@ def test_which_dates_wait(site, seconds, waits):
 )
 def test_a_table_for_all_items_holds_back_the_run(site, option, file, text):
     write_text(site.top / file, text)
-    with pytest.raises(UnsettledError, match=file):
+    with pytest.raises(UnsettledError, match=re.escape(str(site.top / file))):
         site.run("points", **{option: site.top / Path(file).parts[0]})
     assert not site.out.exists()
 
