@@ -32,7 +32,9 @@ import zarr
 from PIL import Image
 
 # numba can't compile instrumented code, so the module with kernels is left out.
-with atheris.instrument_imports(["patchwell.formats", "patchwell.sources"], exclude=["patchwell.sources.filters"]):
+with atheris.instrument_imports(
+    ["patchwell.formats", "patchwell.sources"], exclude=["patchwell.sources.grids.filters"]
+):
     from patchwell.config.options import parse_options
     from patchwell.conversion.planning.plan import plan
     from patchwell.core.kinds import Kind

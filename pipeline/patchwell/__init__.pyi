@@ -17,9 +17,9 @@ from .report.figures.drawing import Drawing
 from .store.pruning import Pruned
 from .stream.augmentation.options import Augment
 from .stream.bags import Bag, Bags
+from .stream.batching.mixture import mix
 from .stream.dataset import Dataset
 from .stream.items.item import Item
-from .stream.mixture import mix
 from .stream.patches import Patches
 from .stream.preprocessing import Preprocessing
 

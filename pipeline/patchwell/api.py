@@ -18,7 +18,7 @@ from patchwell.store.root import sole_writer
 from patchwell.store.versions import Version
 from patchwell.stream.base_dataset import root_of
 from patchwell.stream.dataset import Dataset
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 
 def prepare(

@@ -13,8 +13,8 @@ from patchwell.core.arguments import whole_number
 from patchwell.core.messages import warn
 from patchwell.errors import MissingItemError, OptionError
 from patchwell.stream.bags import Bags, source_of_bags, source_of_samples
-from patchwell.stream.epoch import EpochState, Position
-from patchwell.stream.model_arguments import Keys, ModelArguments
+from patchwell.stream.batching.epoch import EpochState, Position
+from patchwell.stream.batching.model_arguments import Keys, ModelArguments
 from patchwell.stream.patches import Patches
 
 try:

@@ -17,8 +17,8 @@ from patchwell.core.arguments import whole_number
 from patchwell.core.messages import shown
 from patchwell.errors import DatasetError, OptionError
 from patchwell.stream.bags import Bags, source_of_bags, source_of_samples
-from patchwell.stream.batch_source import BatchSource
-from patchwell.stream.epoch import EpochState, Position, Steps
+from patchwell.stream.batching.batch_source import BatchSource
+from patchwell.stream.batching.epoch import EpochState, Position, Steps
 from patchwell.stream.patches import Patches, begin_pass
 
 try:

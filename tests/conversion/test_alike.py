@@ -11,7 +11,7 @@ from scipy import ndimage
 import patchwell as pw
 from patchwell.conversion.planning import cropping
 from patchwell.formats.arrays import compressed
-from patchwell.sources.regridding import median_spacing
+from patchwell.sources.grids.regridding import median_spacing
 from support.dicom import dicom_tags, save_dicom
 from support.inputs import noise, write_mrc, write_npy, write_picture
 

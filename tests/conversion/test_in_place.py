@@ -22,7 +22,7 @@ from patchwell.config.options import parse_options
 from patchwell.formats.header import UnreadableError
 from patchwell.formats.in_place.zarr_chunks import ZarrChunks
 from patchwell.store.links.blocks import DecodedBlocks
-from patchwell.stream.report_pictures import write_report
+from patchwell.stream.drawing.report_pictures import write_report
 from support.datasets import assert_same_dataset, snapshot
 from support.inputs import upload, write_gzipped, write_mrc, write_npy, write_ome_zarr, write_picture, write_zarr
 from support.processes import run_python

@@ -49,7 +49,7 @@ def gzipped(path):
     ],
 )
 def test_volumes_have_no_seams(tmp_path, rng, small_shards, monkeypatch, options, steps, pack):
-    monkeypatch.setattr("patchwell.sources.resampling._READ_VALUES", 2**15)
+    monkeypatch.setattr("patchwell.sources.grids.resampling._READ_VALUES", 2**15)
     image, target = noise(rng, SHAPE), rng.integers(9, size=SHAPE, dtype=np.int16)
     mask = rng.choice(np.uint16([0, 2, 9]), SHAPE)
     source, masks, paired = (

@@ -14,7 +14,7 @@ from patchwell.conversion import unchanged
 from patchwell.conversion.planning.plan import plan
 from patchwell.conversion.run import Stages
 from patchwell.fs import system
-from patchwell.store.parts.part import mark_part
+from patchwell.store.parts.folders import mark_part
 from patchwell.store.pruning import Pruned
 from support.systems import needs_links
 

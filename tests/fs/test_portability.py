@@ -16,7 +16,7 @@ from numba.extending import is_jitted
 import patchwell as pw
 from patchwell.fs import system
 from patchwell.fs.system.limits import usable_cores
-from patchwell.stream import epoch
+from patchwell.stream.batching import epoch
 from support.inputs import noise, prepare_array
 from support.systems import not_on_windows
 

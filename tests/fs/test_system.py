@@ -19,7 +19,7 @@ from patchwell.fs.open_files import OpenFile
 from patchwell.fs.system.kernel_calls import file_length, pread
 from patchwell.fs.system.processes import start_shielded
 from patchwell.store.locks import locked
-from patchwell.stream.epoch import SharedEpoch
+from patchwell.stream.batching.epoch import SharedEpoch
 from support.processes import serve_epoch
 
 # Text mode would rewrite the first two, and stop at the third.

@@ -17,7 +17,7 @@ from patchwell.labels.item_labels import read_labels
 from patchwell.report.summary import summarise
 from patchwell.store.tables.label_vectors import LabelVectors
 from patchwell.store.versions import Version
-from patchwell.stream.report_pictures import write_report
+from patchwell.stream.drawing.report_pictures import write_report
 from patchwell_flows.display import dry_run_text, info_text
 from support.inputs import write_npy, write_text
 

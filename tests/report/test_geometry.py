@@ -14,7 +14,7 @@ from patchwell.report.findings import findings_in
 from patchwell.report.flips.overview import Binning
 from patchwell.report.flips.search import find_flips
 from patchwell.store.versions import Version
-from patchwell.stream.report_pictures import write_report
+from patchwell.stream.drawing.report_pictures import write_report
 from support.inputs import noise, write_mrc, write_npy, write_text
 
 SHAPE = (24, 40, 40)

@@ -11,7 +11,7 @@ from patchwell.report.facts import notebook_summary
 from patchwell.report.figures.charts import distribution_of
 from patchwell.store.percentiles import quantiles_of
 from patchwell.store.versions import Version
-from patchwell.stream.report_pictures import write_report
+from patchwell.stream.drawing.report_pictures import write_report
 from patchwell_flows.cli.simulation import simulate_tomograms
 from support.datasets import shard_files
 from support.inputs import noise, write_mrc, write_npy, write_picture

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from patchwell.core.space.transform import Transform
-from patchwell.sources.orientation import find_reorientation
-from patchwell.sources.regridding import resized
+from patchwell.sources.grids.orientation import find_reorientation
+from patchwell.sources.grids.regridding import resized
 from support.sources import only, random_boxes, whole
 
 AFFINE = np.array([[0.5, 0, 0, -20], [0, 0.75, 0, 11], [0, 0, 2.5, 3], [0, 0, 0, 1]])

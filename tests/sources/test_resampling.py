@@ -11,7 +11,7 @@ from patchwell.core.space.geometry import Geometry
 from patchwell.core.space.transform import Transform
 from patchwell.core.units import Spacing
 from patchwell.formats.header import Traits, UnreadableError
-from patchwell.sources.regridding import resampled, resized
+from patchwell.sources.grids.regridding import resampled, resized
 from patchwell.sources.whole_items import read_whole
 from support.sources import allocating_less_than, only, random_boxes, sources, whole
 
@@ -31,8 +31,8 @@ def source_of(tmp_path):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("patchwell.sources.resampling._READ_VALUES", 700)
-    monkeypatch.setattr("patchwell.sources.resampling._WORK_VALUES", 300)
+    monkeypatch.setattr("patchwell.sources.grids.resampling._READ_VALUES", 700)
+    monkeypatch.setattr("patchwell.sources.grids.resampling._WORK_VALUES", 300)
     monkeypatch.setattr("patchwell.formats.arrays.raw._ROW_BYTES", 8)
 
 

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 import patchwell as pw
 from patchwell.stream.base_dataset import root_of
-from patchwell.stream.report_pictures import write_report
+from patchwell.stream.drawing.report_pictures import write_report
 from support.datasets import crop
 from support.inputs import write_npy, write_text
 from support.warping import expected

@@ -162,7 +162,7 @@ def test_items_are_drawn_by_their_weights(cells, sampler):
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_a_mix_joins_classes_by_name(arrays, cells, picked, monkeypatch, in_place, channels_last):
-    monkeypatch.setattr("patchwell.stream.mixture._LARGE_SAMPLE", 1 if in_place else 10**9)
+    monkeypatch.setattr("patchwell.stream.batching.mixture._LARGE_SAMPLE", 1 if in_place else 10**9)
     options = {"keys": ["weight", "id"], "normalize": None, "channels_last": channels_last}
     mixed = pw.mix([cells.patches(**options), picked.patches(**options)], weights=[1, 3], length=12)
     assert mixed.classes[:4] == ["background", "wall", "core", "pore"]

@@ -21,7 +21,7 @@ from patchwell.conversion.converting import small_items as packing
 from patchwell.conversion.run import Stages
 from patchwell.reader.verification import verify
 from patchwell.store.locations import masks_in, read_part
-from patchwell.store.parts.part import listed_parts
+from patchwell.store.parts.folders import listed_parts
 from patchwell.store.parts.shards import ShardWriter
 from support.datasets import contents
 from support.inputs import noise, write_gzipped, write_mrc, write_picture

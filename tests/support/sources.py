@@ -7,8 +7,8 @@ import numpy as np
 
 from patchwell.core.space.geometry import Box
 from patchwell.sources.axes import Reading
-from patchwell.sources.discovery import FileFilter, find_files
 from patchwell.sources.opening.files import open_files
+from patchwell.sources.searching.discovery import FileFilter, find_files
 
 
 def listed(path, **selection):

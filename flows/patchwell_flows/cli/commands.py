@@ -113,7 +113,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML file with what looks wrong, slices, patches, histograms and class counts."""
-    from patchwell.stream.report_pictures import write_report
+    from patchwell.stream.drawing.report_pictures import write_report
 
     file, findings = write_report(dataset, output)
     typer.echo(display.report_text(str(file), [finding.title for finding in findings]))

@@ -22,7 +22,8 @@ from patchwell.core.progress import ProgressCallback, report_progress
 from patchwell.core.space.grid import Grid
 from patchwell.errors import DatasetError, OptionError
 from patchwell.reader.indexing import Tally, index_of, indexed_parts, tally_shard
-from patchwell.store.parts.part import Part, damaged_parts
+from patchwell.store.parts.folders import damaged_parts
+from patchwell.store.parts.part import Part
 from patchwell.store.tables.mask_traits import MaskTraits
 from patchwell.store.tables.patch_index import VoxelIndex
 

@@ -32,7 +32,7 @@ from patchwell.fs import system
 from patchwell.fs.paths import Location, is_local, located, split_key
 from patchwell.store.last_run import LastRun
 from patchwell.store.locations import read_part
-from patchwell.store.parts.part import damaged_parts
+from patchwell.store.parts.folders import damaged_parts
 from patchwell.store.root import current_version, is_dataset
 from patchwell.store.versions import READING_RULES, Version
 

@@ -23,7 +23,7 @@ from patchwell.inference.scanned_item import ScannedItem
 from patchwell.inference.scanned_samples import Finish, ScannedBags, ScannedImages, ScannedItems, grid_of_bags
 from patchwell.inference.source_reader import SourceReader
 from patchwell.sources.channel_choice import with_channels_at
-from patchwell.sources.filters import LINEAR
+from patchwell.sources.grids.filters import LINEAR
 from patchwell.sources.source import Source, with_picture_channels
 from patchwell.stream.augmentation.user_transform import SampleFunction
 from patchwell.stream.bags import Bags

@@ -19,7 +19,8 @@ from patchwell.inference.source_reader import SourceReader
 from patchwell.inference.windowing.respaced_reader import RespacedReader, read_scaled
 from patchwell.sources.source import Source
 from patchwell.stream.augmentation.user_transform import Sample, SampleFunction, UserTransform, stacked
-from patchwell.stream.bag_source import BagSource, Cut, kept_patches, least_foreground, patch_rng
+from patchwell.stream.batching.bag_source import BagSource, Cut, kept_patches, least_foreground, patch_rng
+from patchwell.stream.batching.whole_items import ItemSource
 from patchwell.stream.items.item_reader import ItemReader
 from patchwell.stream.loading.buffer_pool import check_fits
 from patchwell.stream.loading.patch_request import Batch
@@ -28,7 +29,6 @@ from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.preprocessing import Preprocessing, normaliser_of
 from patchwell.stream.sampling.rng import SampleRng
 from patchwell.stream.sampling.samplers import Order
-from patchwell.stream.whole_items import ItemSource
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,8 +28,8 @@ from patchwell.sources.source import Source
 from patchwell.stream.items.item_reader import ItemReader
 from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.normalisation.voxel_figures import count_zeros
-from patchwell.stream.patch_index import array_foreground
 from patchwell.stream.preprocessing import Preprocessing
+from patchwell.stream.selecting.patch_index import array_foreground
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from patchwell.core.space.geometry import Box, Geometry, Triple, triple
 from patchwell.core.space.transform import SourceGrid, Transform
 from patchwell.core.units import Spacing
 from patchwell.inference.score_slabs import PlaneReader, ScoreSlab, class_type, highest, with_axis
-from patchwell.sources.filters import LINEAR, even_taps
-from patchwell.sources.resampling import AxisMap, Resampler, axis_maps
+from patchwell.sources.grids.filters import LINEAR, even_taps
+from patchwell.sources.grids.resampling import AxisMap, Resampler, axis_maps
 from patchwell.stream.loading.prefetching import default_threads, prefetched
 
 # About how many values a slab has, on either grid.

@@ -14,8 +14,8 @@ from patchwell.errors import DatasetError, is_damage
 from patchwell.fs.failures import unless_passing
 from patchwell.fs.paths import Location, StrPath, located
 from patchwell.store.locations import read_part
+from patchwell.store.parts.folders import RECORD, damaged_parts, finished_parts, mark_part, part_path
 from patchwell.store.parts.image import Image
-from patchwell.store.parts.part import RECORD, damaged_parts, finished_parts, mark_part, part_path
 from patchwell.store.records import check_tree
 from patchwell.store.repair import repair_root
 from patchwell.store.root import parts_named_by

@@ -8,6 +8,6 @@ In reading order:
   `geometry_findings` and `slides`.
 - `flips`: the search for flipped labels, and `class_means`: the mean box around points. Only the page reads so much.
 - `figures`: pictures of items and samples, and histograms.
-- `page`: the HTML file that `patchwell report` writes. `stream.report_pictures` gives it the pictures.
+- `page`: the HTML file that `patchwell report` writes. `stream.drawing.report_pictures` gives it the pictures.
 - `html`: fills in the files in `templates/`, in which users' text stays text.
 """

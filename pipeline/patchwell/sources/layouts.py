@@ -17,11 +17,11 @@ from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.files import entries
 from patchwell.fs.paths import Location
 from patchwell.fs.text import read_text
-from patchwell.sources.discovery import FileFilter, Found
 from patchwell.sources.downloads import nnunet
 from patchwell.sources.downloads.cases import Download
 from patchwell.sources.downloads.medical import brats, total_segmentator
 from patchwell.sources.downloads.portal import portal
+from patchwell.sources.searching.discovery import FileFilter, Found
 
 _COPICK_RUNS = "ExperimentRuns"
 _COPICK_PICKS = "*/Picks/*.json"

@@ -26,9 +26,9 @@ from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.files import working_bytes
 from patchwell.fs.fingerprint import Stamper
 from patchwell.fs.url import remembering
-from patchwell.sources.discovery import Found
-from patchwell.sources.orientation import mirrored_axes, renamed_axes
-from patchwell.sources.resampling import Resampler
+from patchwell.sources.grids.orientation import mirrored_axes, renamed_axes
+from patchwell.sources.grids.resampling import Resampler
+from patchwell.sources.searching.discovery import Found
 
 Result = TypeVar("Result")
 

@@ -15,7 +15,7 @@ from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.fingerprint import Stamper, files_below, fingerprint, is_content, plain_status
 from patchwell.fs.paths import Location, is_local
 from patchwell.fs.url import remembering
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 

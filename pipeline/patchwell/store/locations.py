@@ -13,12 +13,13 @@ from patchwell.core.units import ANGSTROMS
 from patchwell.errors import DatasetError
 from patchwell.fs import failures
 from patchwell.fs.paths import Location
+from patchwell.store.parts.folders import RECORD, part_path
 from patchwell.store.parts.image import LINKED_IMAGE, Image
 from patchwell.store.parts.item_fields import ItemFields
 from patchwell.store.parts.item_record import UNITS
 from patchwell.store.parts.linked import LINKED_PACK, LinkedImage, LinkedPack
 from patchwell.store.parts.pack import Pack
-from patchwell.store.parts.part import RECORD, Part, part_path
+from patchwell.store.parts.part import Part
 from patchwell.store.records import read_record
 
 # Stands for the part of an item that is in none, such as a missing mask.

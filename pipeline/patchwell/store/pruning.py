@@ -10,7 +10,7 @@ from patchwell.errors import DatasetError
 from patchwell.fs import files
 from patchwell.fs.paths import Location
 from patchwell.store.locks import confirm_lock
-from patchwell.store.parts.part import RECORD, damaged_parts, finished_parts, mark_part, part_path
+from patchwell.store.parts.folders import RECORD, damaged_parts, finished_parts, mark_part, part_path
 from patchwell.store.records import METADATA
 from patchwell.store.root import VERSIONS, begun_at, parts_named_by, version_names
 from patchwell.store.versions import Version

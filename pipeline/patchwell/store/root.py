@@ -17,7 +17,7 @@ from patchwell.fs.system.names import fault_of_length
 from patchwell.store.arrays import read_array
 from patchwell.store.forms import typed
 from patchwell.store.locks import LOCK, confirm_lock, locked
-from patchwell.store.parts.part import PARTS, RECORD, part_path, unfinished_parts
+from patchwell.store.parts.folders import PARTS, RECORD, part_path, unfinished_parts
 from patchwell.store.records import METADATA, group_metadata, read_attributes, read_record, write_group
 from patchwell.store.tables.basics import StoredLocations
 

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from patchwell.core.arguments import position_in, whole_number
 from patchwell.core.messages import counted, dimensions
 from patchwell.errors import MissingItemError, OptionError
-from patchwell.stream.bag_source import BagSource, Cut
-from patchwell.stream.batch_source import BatchSource
-from patchwell.stream.epoch import EpochState, Position, Steps
+from patchwell.stream.batching.bag_source import BagSource, Cut
+from patchwell.stream.batching.batch_source import BatchSource
+from patchwell.stream.batching.epoch import EpochState, Position, Steps
 from patchwell.stream.patches import Patches, source_of
 from patchwell.stream.preprocessing import Preprocessing
 

@@ -14,8 +14,8 @@ from patchwell.core.statistics import Stats
 from patchwell.errors import MissingItemError, OptionError
 from patchwell.report.facts import notebook_summary
 from patchwell.stream.items.item import Item
-from patchwell.stream.patch_index import index_table
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.patch_index import index_table
+from patchwell.stream.selecting.selection import Selection
 
 
 class BaseDataset:

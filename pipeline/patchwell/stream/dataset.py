@@ -13,10 +13,10 @@ from patchwell.errors import OptionError
 from patchwell.report.slides import bright_field_slides
 from patchwell.stream.augmentation.options import Augment
 from patchwell.stream.augmentation.user_transform import SampleFunction
-from patchwell.stream.bag_source import PreparedBags
 from patchwell.stream.bags import Bags
 from patchwell.stream.base_dataset import BaseDataset
-from patchwell.stream.batch_source import PatchSource
+from patchwell.stream.batching.bag_source import PreparedBags
+from patchwell.stream.batching.batch_source import PatchSource
 from patchwell.stream.likeness import Likeness, check_is_of_bags
 from patchwell.stream.loading.options import LoaderOptions
 from patchwell.stream.normalisation.options import Normalisation, Windows, normaliser_for

@@ -10,7 +10,7 @@ from patchwell.stream.augmentation.presets import PRESET_NAMES
 from patchwell.stream.items.item_reader import PreparedReader
 from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.preprocessing import Preprocessing, normaliser_of, preprocessing_from
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 
 @dataclass(frozen=True)

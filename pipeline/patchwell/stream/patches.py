@@ -13,12 +13,12 @@ from patchwell.core.messages import dimensions
 from patchwell.report.figures.scenes import Scene
 from patchwell.stream.augmentation.options import Augment
 from patchwell.stream.augmentation.user_transform import Sample
-from patchwell.stream.batch_source import BatchSource
-from patchwell.stream.epoch import EpochState, Position, Steps
+from patchwell.stream.batching.batch_source import BatchSource
+from patchwell.stream.batching.epoch import EpochState, Position, Steps
+from patchwell.stream.drawing.scenes import sample_scene
 from patchwell.stream.loading.patch_request import Batch
 from patchwell.stream.loading.precision import FLOAT32
 from patchwell.stream.preprocessing import Preprocessing
-from patchwell.stream.scenes import sample_scene
 
 if TYPE_CHECKING:
     from patchwell.report.figures.drawing import Drawing, Figure

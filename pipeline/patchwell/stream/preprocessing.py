@@ -14,7 +14,7 @@ from patchwell.fs.paths import StrPath, absolute_path
 from patchwell.fs.text import read_text
 from patchwell.store.parts.item_record import UNITS
 from patchwell.stream.normalisation.normaliser import MODES, Mode, Normaliser, are_ranges
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 # These options of `prepare` change the values. The others in `reading` only say how a file is to be read.
 SHAPING = ("resample", "resize", "keep_aspect", "interpolation", "orient", "crop", "clip")

@@ -46,9 +46,9 @@ from patchwell.labels.masks.class_ids import NO_CLASSES, MaskClasses
 from patchwell.sources.source import Source
 from patchwell.sources.watching import Watch, changed_error
 from patchwell.store.locations import ItemLocations, read_part
+from patchwell.store.parts.folders import new_part
 from patchwell.store.parts.image import Image, WrittenArray, finish_image
 from patchwell.store.parts.ome import MASK
-from patchwell.store.parts.part import new_part
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ from patchwell.formats.header import BlockArray
 from patchwell.fs.paths import Location, is_local
 from patchwell.sources.source import Source
 from patchwell.sources.watching import Watch
-from patchwell.store.parts.part import new_part
+from patchwell.store.parts.folders import new_part
 
 
 def streams_of(sources: Iterable[Source]) -> set[RawArray]:

@@ -30,7 +30,7 @@ from patchwell.core.progress import Progress, ProgressCallback
 from patchwell.errors import OptionError
 from patchwell.fs.files import write_file
 from patchwell.sources.source import Source
-from patchwell.store.parts.part import new_part
+from patchwell.store.parts.folders import new_part
 
 # While one item's statistics travel, another's task runs.
 _ITEMS_A_THREAD = 2

@@ -21,8 +21,8 @@ from patchwell.core.space.geometry import Box
 from patchwell.core.space.transform import Transform
 from patchwell.core.units import Length, convert
 from patchwell.formats.header import UnreadableError, shared
-from patchwell.sources.filters import LINEAR, even_taps
-from patchwell.sources.regridding import (
+from patchwell.sources.grids.filters import LINEAR, even_taps
+from patchwell.sources.grids.regridding import (
     cropped,
     known_spacing,
     median_spacing,
@@ -31,7 +31,7 @@ from patchwell.sources.regridding import (
     resized,
     straightened,
 )
-from patchwell.sources.resampling import Resampler, axis_maps
+from patchwell.sources.grids.resampling import Resampler, axis_maps
 from patchwell.sources.source import Source
 from patchwell.store.versions import Version
 

@@ -21,8 +21,8 @@ from patchwell.errors import DatasetError
 from patchwell.fs.failures import reaching
 from patchwell.fs.paths import Location
 from patchwell.labels.masks.class_ids import MaskClasses
-from patchwell.sources.discovery import FileFilter, matches
 from patchwell.sources.layouts import is_reconstruction
+from patchwell.sources.searching.discovery import FileFilter, matches
 from patchwell.sources.source import Source
 from patchwell.store.locations import ItemLocations
 from patchwell.store.parts.item_record import ItemFlag

@@ -12,10 +12,11 @@ from patchwell.fs import files
 from patchwell.fs.failures import unless_passing
 from patchwell.fs.paths import Location
 from patchwell.store.locations import NOWHERE, ItemLocations, masks_in, read_part
+from patchwell.store.parts.folders import damaged_parts, listed_parts
 from patchwell.store.parts.image import Image
 from patchwell.store.parts.layout import halvings
 from patchwell.store.parts.pack import PACK_KEY
-from patchwell.store.parts.part import Part, damaged_parts, listed_parts
+from patchwell.store.parts.part import Part
 
 
 class Catalogue:

@@ -32,13 +32,13 @@ from patchwell.labels.item_labels import read_spacings
 from patchwell.labels.masks.unannotated import with_reading, within_regions
 from patchwell.sources.axes import Reading
 from patchwell.sources.channel_choice import choose_channels, name_channels
-from patchwell.sources.discovery import FileFilter, Found, Listing, find_files, matches
 from patchwell.sources.downloads import nnunet
 from patchwell.sources.downloads.cases import Download
 from patchwell.sources.layouts import choose_reconstruction, run_name
 from patchwell.sources.opening.files import open_files
 from patchwell.sources.opening.listed import listed_file, open_channel_lists
 from patchwell.sources.pictures import unify_channels, warn_of_turned_photos
+from patchwell.sources.searching.discovery import FileFilter, Found, Listing, find_files, matches
 from patchwell.sources.source import Source
 
 _MASK_LIKE = re.compile(r"(?i)(?<![a-z])(masks?|seg|segmentations?|labels?|gt)(?![a-z])")

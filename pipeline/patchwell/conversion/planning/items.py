@@ -24,9 +24,9 @@ from patchwell.formats.dicom.repeats import Regrouped
 from patchwell.formats.picture import Picture
 from patchwell.fs.paths import split_key
 from patchwell.labels.masks.layers import Layered
-from patchwell.sources.filters import LINEAR
-from patchwell.sources.placing import Placed
-from patchwell.sources.resampling import Resampler
+from patchwell.sources.grids.filters import LINEAR
+from patchwell.sources.grids.placing import Placed
+from patchwell.sources.grids.resampling import Resampler
 from patchwell.sources.source import Source, once_per_stack
 from patchwell.store.parts.item_record import MaskIds, Origin
 from patchwell.store.versions import Version

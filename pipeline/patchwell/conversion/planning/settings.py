@@ -11,7 +11,7 @@ from patchwell.core.kinds import Kind
 from patchwell.errors import OptionError, SourceError
 from patchwell.fs.paths import Location
 from patchwell.sources.layouts import KnownLayout, known_layout
-from patchwell.sources.settling import Settling
+from patchwell.sources.searching.settling import Settling
 from patchwell.store.versions import Version
 
 # If `remove_missing` were inherited, one clean-up would have every later run drop items whenever a mount is lost.

@@ -59,7 +59,7 @@ class Rescaled(View):
 class Reoriented(View):
     """Shows the inner array mirrored, and then transposed.
 
-    It counts the axes of a file's array, of which there may be any number. `sources.orientation` makes one from a
+    It counts the axes of a file's array, of which there may be any number. `sources.grids.orientation` makes one from a
     `Transform` over z, y and x.
     """
 

@@ -11,7 +11,7 @@ from patchwell.core.messages import shown
 from patchwell.core.space.geometry import Box, Geometry, Triple, triple
 from patchwell.core.space.transform import Transform
 from patchwell.errors import OptionError
-from patchwell.sources.resampling import Resampler
+from patchwell.sources.grids.resampling import Resampler
 
 Model = Callable[[NDArray[np.float32]], Any]
 

@@ -18,7 +18,7 @@ from patchwell.stream.augmentation.warping import Warp
 from patchwell.stream.items.item_reader import ItemReader, PreparedReader
 from patchwell.stream.loading.warped_reading import WarpSource, nearest_finer_level, read_warped
 from patchwell.stream.normalisation.normaliser import Normaliser
-from patchwell.stream.respacing import Respacing
+from patchwell.stream.selecting.respacing import Respacing
 
 
 class RespacedReader:

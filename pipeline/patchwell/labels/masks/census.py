@@ -14,7 +14,7 @@ from patchwell.core.space.geometry import Box
 from patchwell.formats.header import UnreadableError
 from patchwell.labels.masks.codes import Codes, check_code_count, codes_of, count_codes, tolerance_of
 from patchwell.labels.masks.layers import Layered, digest_of
-from patchwell.sources.resampling import axis_maps
+from patchwell.sources.grids.resampling import axis_maps
 from patchwell.sources.source import Source
 
 # What the layers hold at a voxel: the number and the code of each that isn't 0.

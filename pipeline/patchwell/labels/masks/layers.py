@@ -20,8 +20,8 @@ from patchwell.formats.header import BlockArray, UnreadableError
 from patchwell.formats.picture import Picture
 from patchwell.labels.masks.codes import Codes, codes_of, tolerance_of
 from patchwell.labels.masks.pictures import is_lossy
-from patchwell.sources.discovery import Found
-from patchwell.sources.placing import IMOD_ZERO
+from patchwell.sources.grids.placing import IMOD_ZERO
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 _AXES = ("z", "y", "x")

@@ -19,7 +19,7 @@ from patchwell.labels.masks.codes import CHANNEL_BITS, COLOUR, Codes, as_rgb, to
 from patchwell.labels.masks.layers import Layer, Layered
 from patchwell.labels.masks.pictures import is_lossy
 from patchwell.labels.masks.values import CHANNEL, MINUS_ONE, UNKNOWN, is_named, named_value, split_named, value_text
-from patchwell.sources.placing import IMOD_ZERO
+from patchwell.sources.grids.placing import IMOD_ZERO
 from patchwell.sources.source import Source
 
 WHITE = 255

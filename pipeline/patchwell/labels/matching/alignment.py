@@ -18,7 +18,7 @@ from patchwell.labels.array_annotations import ARRAY_READINGS
 from patchwell.labels.masks.layers import Layered, layers_of, with_layers
 from patchwell.labels.matching.frames import exact_turn, share_within, to_partner
 from patchwell.labels.matching.slice_order import in_slice_order
-from patchwell.sources.placing import placed
+from patchwell.sources.grids.placing import placed
 from patchwell.sources.source import Source
 
 _IDENTITY = Transform.identity()

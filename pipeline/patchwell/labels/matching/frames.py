@@ -13,7 +13,7 @@ from patchwell.core.space.geometry import Triple
 from patchwell.core.space.placement import MrcTerms, ZarrTerms
 from patchwell.core.space.transform import Transform
 from patchwell.core.units import convert
-from patchwell.sources.orientation import find_reorientation
+from patchwell.sources.grids.orientation import find_reorientation
 from patchwell.sources.source import Source
 
 _IDENTITY = Transform.identity()

@@ -20,8 +20,8 @@ from patchwell.labels.points.owners import PICKS_ENDING, is_named_after
 from patchwell.labels.points.placement import Picks
 from patchwell.labels.points.point_list import COST_A_POINT, PointOptions
 from patchwell.labels.points.writers.copick import OWN_PREFIX
-from patchwell.sources.discovery import list_files
-from patchwell.sources.settling import Settling
+from patchwell.sources.searching.discovery import list_files
+from patchwell.sources.searching.settling import Settling
 
 _NOT_IN_SCANNER = (
     "its points were counted from its first voxel, but its affine has an origin or a turn; "

@@ -21,7 +21,7 @@ from patchwell.labels.points.matching import PickedItems
 from patchwell.labels.points.misplacement import check_placement
 from patchwell.labels.points.placement import Picks
 from patchwell.labels.points.point_list import PointOptions
-from patchwell.sources.settling import Settling
+from patchwell.sources.searching.settling import Settling
 
 _MANY_CLASSES = 20
 _BACKGROUND_LIKE = re.compile(r"(?i)_*(background|bg|none|0)_*")

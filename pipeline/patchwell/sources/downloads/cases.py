@@ -6,7 +6,7 @@ from typing import Any
 
 from patchwell.core.lazy import lazy_property
 from patchwell.fs.paths import Location
-from patchwell.sources.discovery import FileFilter, list_files
+from patchwell.sources.searching.discovery import FileFilter, list_files
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from patchwell.errors import SourceError
 from patchwell.formats.registry import without_suffix
 from patchwell.fs.paths import Location
 from patchwell.fs.text import read_text
-from patchwell.sources.discovery import FileFilter
 from patchwell.sources.downloads.cases import Case, Download, files_in, is_picked_apart
+from patchwell.sources.searching.discovery import FileFilter
 
 _SUBJECT = re.compile(r"s[0-9]{4}")
 _SCAN = re.compile(r"([^/]+)/(?:ct|mri)\.nii(?:\.gz)?")

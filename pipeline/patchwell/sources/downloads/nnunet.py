@@ -26,7 +26,7 @@ from patchwell.fs.files import entries
 from patchwell.fs.paths import Location, is_local
 from patchwell.fs.text import read_text
 from patchwell.sources.downloads.cases import Case, Download
-from patchwell.sources.settling import Settling
+from patchwell.sources.searching.settling import Settling
 from patchwell.sources.source import Source
 
 NAME = "nnU-Net"

@@ -15,8 +15,8 @@ from patchwell.core.messages import natural_order, some
 from patchwell.errors import SourceError
 from patchwell.fs.paths import Location
 from patchwell.fs.text import read_text
-from patchwell.sources.discovery import FileFilter
 from patchwell.sources.downloads.cases import Case, Download, files_in, is_picked_apart
+from patchwell.sources.searching.discovery import FileFilter
 
 _RECONSTRUCTIONS = "Reconstructions"
 _FILE = re.compile(

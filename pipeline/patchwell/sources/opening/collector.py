@@ -22,9 +22,9 @@ from patchwell.formats.tiff.file_sets import files_of
 from patchwell.fs.fingerprint import Stamp, Stamper
 from patchwell.fs.paths import Location, is_local
 from patchwell.sources.axes import Reading, axes_of, axis_warnings, geometry_of, traits_of
-from patchwell.sources.discovery import Found
 from patchwell.sources.levels import at_level_of_items
-from patchwell.sources.settling import Settling
+from patchwell.sources.searching.discovery import Found
+from patchwell.sources.searching.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.sources.stacks.joining import join_id
 from patchwell.sources.watching import status_time

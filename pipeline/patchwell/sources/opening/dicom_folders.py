@@ -12,9 +12,9 @@ from patchwell.formats.dicom.slices import DicomSlice, read_slices
 from patchwell.formats.header import Header, UnreadableError
 from patchwell.formats.registry import DICOM, format_name, naming, refuse_empty
 from patchwell.fs.failures import reaching
-from patchwell.sources.discovery import Found
 from patchwell.sources.opening.collector import Collector, read_each
 from patchwell.sources.opening.dicom_studies import STUDY_AXES, FoundSeries, add_studies, stored_ids
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.stacks.joining import join_id
 
 _NOT_INVERTED = "it is MONOCHROME1, so low values show white; they were not inverted, which monochrome1=invert does"

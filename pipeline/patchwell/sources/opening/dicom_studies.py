@@ -8,9 +8,9 @@ from patchwell.core.messages import counted, natural_order, some
 from patchwell.formats.dicom.series import Series, series_headers
 from patchwell.formats.header import Header, UnreadableError
 from patchwell.formats.registry import DICOM, naming
-from patchwell.sources.discovery import Found
 from patchwell.sources.opening.collector import Collector
 from patchwell.sources.opening.listed import add_as_one, common_folder
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.stacks.channels import (
     Channel,
     channel_order,

@@ -10,12 +10,12 @@ from patchwell.formats.registry import read_headers
 from patchwell.formats.tiff.file_sets import plane_files_of
 from patchwell.fs.fingerprint import Stamp
 from patchwell.sources.axes import Reading
-from patchwell.sources.discovery import Found
 from patchwell.sources.levels import joined_at_level
 from patchwell.sources.opening.collector import Admit, Collector, Opened, read_each
 from patchwell.sources.opening.dicom_folders import DicomFolders, is_dicom
 from patchwell.sources.opening.stored_apart import files_stored_apart, read_apart
-from patchwell.sources.settling import Settling
+from patchwell.sources.searching.discovery import Found
+from patchwell.sources.searching.settling import Settling
 from patchwell.sources.stacks.joining import Joined, Joiner, join_id
 
 

@@ -8,9 +8,9 @@ from patchwell.formats.header import Header, UnreadableError
 from patchwell.formats.registry import data_files, naming, read_headers
 from patchwell.fs.paths import Location
 from patchwell.sources.axes import Reading
-from patchwell.sources.discovery import Found
 from patchwell.sources.opening.collector import Admit, Collector, Opened
-from patchwell.sources.settling import Settling
+from patchwell.sources.searching.discovery import Found
+from patchwell.sources.searching.settling import Settling
 from patchwell.sources.stacks.channels import Channel, joined_header
 from patchwell.sources.stacks.joining import join_id
 from patchwell.sources.stacks.slices import is_one_layer

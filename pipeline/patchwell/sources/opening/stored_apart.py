@@ -13,7 +13,7 @@ from patchwell.formats.tiff import series as tiff
 from patchwell.formats.tiff.file_sets import plane_files_of
 from patchwell.formats.zarr import image as zarr
 from patchwell.sources.axes import Reading
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.stacks.joining import join_id
 
 _SERIES_NAME = re.compile(r"/(series\d+)(?:/\d+)?$")

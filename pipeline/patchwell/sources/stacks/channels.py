@@ -12,8 +12,8 @@ from patchwell.core.space.transform import Transform
 from patchwell.formats.arrays.views import Reoriented
 from patchwell.formats.header import Header, UnreadableError, stated_names
 from patchwell.sources.axes import to_world_of
-from patchwell.sources.discovery import Found
-from patchwell.sources.orientation import find_reorientation, mirrored_axes, renamed_axes
+from patchwell.sources.grids.orientation import find_reorientation, mirrored_axes, renamed_axes
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.stacks.slices import check_consecutive, stacked_header
 
 # A channel's number as microscopes and Fiji's Split Channels write it, such as ch01 or C2-.

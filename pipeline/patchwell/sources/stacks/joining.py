@@ -7,7 +7,7 @@ from functools import partial
 
 from patchwell.formats.header import Header, UnreadableError
 from patchwell.formats.registry import without_suffix
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.stacks.channels import (
     MARKED_NUMBER,
     Channel,

@@ -8,7 +8,8 @@ same record of each item, and keep their voxels in shard files. In reading order
 - `storage`: the type, shape and compression of a part's chunks.
 - `layout`: how a large item is cut into shards and chunks.
 - `shards` writes one shard file, and `shard_files` reads one.
-- `part`: what images and packs have in common, and how parts are named and listed.
+- `folders`: how parts are named and listed.
+- `part`: what images and packs have in common.
 - `image` and `pack`: the two kinds of part, each with its reader and its writer.
 - `linked`: the same two without voxels, which `store.links` finds in the sources.
 - `ome`: the metadata that lets viewers open an image.

@@ -7,10 +7,11 @@ from typing import Any
 from patchwell.core.quantiles import Quantiles
 from patchwell.fs.paths import Location
 from patchwell.store.links.table import Links, write_links
+from patchwell.store.parts.folders import RECORD, new_part
 from patchwell.store.parts.image import Image, WrittenVoxels
 from patchwell.store.parts.item_record import ItemRecords
 from patchwell.store.parts.pack import PACK_KEY, Pack, PackFields
-from patchwell.store.parts.part import RECORD, array_attributes, finish_part, links_folder, new_part
+from patchwell.store.parts.part import array_attributes, finish_part, links_folder
 from patchwell.store.parts.storage import Storage
 from patchwell.store.records import write_group
 from patchwell.store.tables.ragged import Columns

@@ -14,10 +14,11 @@ from patchwell.fs import files
 from patchwell.fs.paths import Location
 from patchwell.store.arrays import BYTES_CODEC, array_metadata, chunk_key, read_array, write_arrays
 from patchwell.store.forms import texts, typed, whole
+from patchwell.store.parts.folders import RECORD, new_part
 from patchwell.store.parts.item_record import ItemRecord, ItemRecords, MaskIds
 from patchwell.store.parts.layout import default_chunk
 from patchwell.store.parts.ome import LEVEL, stored_axes
-from patchwell.store.parts.part import RECORD, Part, ShardRegion, array_attributes, finish_part, new_part
+from patchwell.store.parts.part import Part, ShardRegion, array_attributes, finish_part
 from patchwell.store.parts.shard_files import Shard
 from patchwell.store.parts.shards import ShardWriter
 from patchwell.store.parts.storage import Storage

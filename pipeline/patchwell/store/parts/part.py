@@ -1,8 +1,7 @@
 """Parts: folders of voxels that are written once and shared by every version that names them."""
 
-import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -23,19 +22,14 @@ from patchwell.store.forms import Form, typed
 from patchwell.store.links.table import Links
 from patchwell.store.parts.code_table import CodeTable
 from patchwell.store.parts.encoding import Encoding
+from patchwell.store.parts.folders import RECORD
 from patchwell.store.parts.item_fields import ItemFields
 from patchwell.store.parts.item_record import FIELD_FORMS, MaskIds, stored_spacing
 from patchwell.store.parts.ome import LEVEL
 from patchwell.store.parts.shard_files import Shard, open_shard
 from patchwell.store.parts.shards import ShardRecord
 from patchwell.store.parts.storage import Storage
-from patchwell.store.records import METADATA, finish_tree, write_group
-
-PARTS = "parts"
-RECORD = "record"
-DAMAGED = "damaged"
-_NAME = re.compile(r"[A-Za-z0-9_]*-(?P<key>[0-9a-f]{16})-[0-9a-f]{8}")
-_LONGEST_LABEL = 40
+from patchwell.store.records import METADATA, finish_tree
 
 
 class ShardRegion(NamedTuple):
@@ -274,48 +268,3 @@ def finish_part(folder: Location, record: dict[str, Any], quantiles: Sequence[Qu
 def links_folder(part: Location, level: int) -> Location:
     """Return where a part keeps the links of one level of resolution."""
     return part / RECORD / "links" / str(level)
-
-
-def new_part(root: Location, label: str, key: int) -> Location:
-    """Name a folder that no other run writes to. The label helps people, and the key lets a run find it by name."""
-    safe_label = re.sub("[^A-Za-z0-9]+", "_", label)[-_LONGEST_LABEL:]
-    return root / PARTS / f"{safe_label}-{key:016x}-{files.unique_suffix()}"
-
-
-def part_path(root: Location, name: str) -> Location:
-    """Return the folder of a part. Raises `DatasetError` for a name that no part can have."""
-    if not _NAME.fullmatch(name):
-        raise DatasetError(f"{root}: it is damaged ({name!r} is not the name of a part)")
-    return root / PARTS / name
-
-
-def listed_parts(root: Location) -> Iterator[tuple[str, int]]:
-    """Yield the name and the key of every part, finished or not."""
-    for name in files.children(root / PARTS):
-        match = _NAME.fullmatch(name)
-        if match:
-            yield name, int(match["key"], 16)
-
-
-def finished_parts(root: Location) -> list[str]:
-    """Return the sorted names of the parts that have a record."""
-    return sorted(filter(_NAME.fullmatch, files.children_holding(root / PARTS, f"{RECORD}/{METADATA}")))
-
-
-def unfinished_parts(root: Location) -> set[str]:
-    """Return the names of the parts that have no record."""
-    return {name for name, _ in listed_parts(root)} - set(finished_parts(root))
-
-
-def damaged_parts(root: Location) -> set[str]:
-    """Return the names of the parts that are marked as not to be used again."""
-    return set(filter(_NAME.fullmatch, files.children(root / DAMAGED)))
-
-
-def mark_part(root: Location, name: str, *, damaged: bool) -> None:
-    """Mark a part as damaged, or take that mark away."""
-    if damaged:
-        write_group(root / DAMAGED)
-        write_group(root / DAMAGED / name)
-    else:
-        files.remove(root / DAMAGED / name)

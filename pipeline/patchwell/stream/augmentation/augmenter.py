@@ -11,7 +11,7 @@ from patchwell.stream.augmentation.orientation import Orienting
 from patchwell.stream.augmentation.presets import PRESET_NAMES
 from patchwell.stream.augmentation.warping import Warping
 from patchwell.stream.normalisation.normaliser import Normaliser
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 # nnU-Net rotates oblong images by less, since more would fill them with padding.
 _OBLONG = 1.5

@@ -16,7 +16,7 @@ from patchwell.stream.loading.buffer_pool import scratch
 from patchwell.stream.loading.patch_request import PatchRequest
 from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.sampling.rng import RngStream, SampleRng
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 _FACTORS = ("gain", "contrast", "inverted_gamma", "gamma")
 _COLOUR_STEPS = ("saturation", "hue")

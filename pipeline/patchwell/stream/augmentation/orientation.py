@@ -14,7 +14,7 @@ from patchwell.core.space.transform import Transform
 from patchwell.errors import OptionError
 from patchwell.stream.augmentation.options import Augment, Axes, chance_of
 from patchwell.stream.sampling.rng import RngStream, SampleRng
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 # A flip or turn as the axes that z, y and x go to, counted from 1 and negative where reversed. Orientations are
 # sorted in this form, and a seed picks from that order, so it must stay.

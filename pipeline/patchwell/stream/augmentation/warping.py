@@ -14,7 +14,7 @@ from patchwell.stream.augmentation.elastic import ElasticField, knot_grid
 from patchwell.stream.augmentation.options import Augment, Range, chance_of, range_of, rotation_limits
 from patchwell.stream.sampling.rng import RngStream, SampleRng
 from patchwell.stream.sampling.samplers import Locations
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 # Slices are thick from this many times the width of a voxel.
 _THICK = 3

@@ -14,10 +14,10 @@ from patchwell.core.space.points import Points, scores_in
 from patchwell.report.figures.scenes import Scene
 from patchwell.store.parts.pack import Pack
 from patchwell.store.tables.label_vectors import Label
+from patchwell.stream.drawing.scenes import labelled_voxel, radii_in_voxels
 from patchwell.stream.items.base_item import BaseItem, frame_of
 from patchwell.stream.items.item_reader import PreparedReader
-from patchwell.stream.scenes import labelled_voxel, radii_in_voxels
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 
 class Item(BaseItem):

@@ -24,9 +24,9 @@ from patchwell.store.parts.part import CoarserLevel
 from patchwell.store.tables.mask_traits import MaskFlag
 from patchwell.stream.normalisation.normaliser import Normaliser, Place
 from patchwell.stream.normalisation.options import normaliser_for
-from patchwell.stream.patch_index import image_foreground
 from patchwell.stream.preprocessing import SHAPING, Preprocessing, preprocessing_of
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.patch_index import image_foreground
+from patchwell.stream.selecting.selection import Selection
 
 
 class ItemReader(ABC):

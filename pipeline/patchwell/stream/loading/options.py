@@ -19,7 +19,7 @@ from patchwell.stream.loading.patch_loader import EXTRA_KEYS, PatchLoader
 from patchwell.stream.loading.precision import checked_image_dtype
 from patchwell.stream.loading.views import Views
 from patchwell.stream.normalisation.normaliser import Normaliser
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 from patchwell.stream.targets.options import TargetOptions
 from patchwell.stream.targets.paired import PairedImages
 from patchwell.stream.targets.target_set import TargetSet

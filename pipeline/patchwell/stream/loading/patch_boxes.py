@@ -15,7 +15,7 @@ from patchwell.reader.output_buffer import OutputBuffer
 from patchwell.stream.augmentation.warping import Warp
 from patchwell.stream.loading.buffer_pool import NO_POOL, BufferPool
 from patchwell.stream.loading.warped_reading import mark_inside
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from patchwell.stream.normalisation.normaliser import Normaliser
 from patchwell.stream.preprocessing import Preprocessing, preprocessing_of, with_voxel_size
 from patchwell.stream.sampling.rng import SampleRng
 from patchwell.stream.sampling.samplers import Locations, Placer
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 from patchwell.stream.targets.target import JoinedClasses
 from patchwell.stream.targets.target_set import TargetSet
 

@@ -12,7 +12,7 @@ from patchwell.core.statistics import Moments
 from patchwell.errors import OptionError
 from patchwell.stream.normalisation.normaliser import Mode, Normaliser, are_ranges
 from patchwell.stream.normalisation.voxel_figures import labelled_values
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 ModeName = Literal["auto", "item", "dataset", "percentile", "minmax", "ct", "nonzero", "imagenet"]
 ChannelNormalisation = ModeName | Mapping[str, float | Sequence[float]] | None

@@ -11,7 +11,7 @@ from patchwell.core.statistics import Moments
 from patchwell.errors import OptionError
 from patchwell.store.parts.part import Part
 from patchwell.store.tables.patch_index import cell_box
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 # Past these, an even spread of the labelled cells is read, and an even spread of their voxels is kept.
 _MOST_CELLS = 2**14

@@ -18,7 +18,7 @@ from patchwell.store.tables.patch_index import CELLS, cell_box
 from patchwell.stream.normalisation.normaliser import Place
 from patchwell.stream.sampling.rng import RngStream, SampleRng
 from patchwell.stream.sampling.samplers import Locations, RandomSampler
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 
 @dataclass(frozen=True, eq=False)

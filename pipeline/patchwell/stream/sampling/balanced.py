@@ -19,7 +19,7 @@ from patchwell.store.tables.label_vectors import NONE
 from patchwell.store.tables.patch_index import cell_box
 from patchwell.stream.sampling.rng import RngStream, SampleRng
 from patchwell.stream.sampling.samplers import Locations, OriginBounds, RandomSampler
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 Weights = Mapping[str, float] | Mapping[int, float]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from patchwell.core.arrays import Booleans, Integers
 from patchwell.core.messages import shown, suggestion
 from patchwell.errors import OptionError
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 ItemWeights = Mapping[str, float] | Sequence[float]
 

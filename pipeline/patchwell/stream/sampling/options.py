@@ -12,13 +12,13 @@ from patchwell.core.kinds import Kind
 from patchwell.core.messages import some
 from patchwell.core.space.grid import Grid
 from patchwell.errors import OptionError
-from patchwell.stream.patch_index import voxel_index
 from patchwell.stream.sampling.annotated import Annotated, AnnotatedSampler, items_with_annotation
 from patchwell.stream.sampling.balanced import BalancedItems, BalancedVoxels, Candidates, ClassSampler, Weights
 from patchwell.stream.sampling.item_weights import ItemWeights, cumulative, weights_by_item
 from patchwell.stream.sampling.particles import ParticleSampler, ParticleTable
 from patchwell.stream.sampling.samplers import GridSampler, ItemSampler, Order, OriginBounds, RandomSampler, Sampler
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.patch_index import voxel_index
+from patchwell.stream.selecting.selection import Selection
 
 SamplerName = Literal["random", "balanced", "grid"]
 

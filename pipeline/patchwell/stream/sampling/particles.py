@@ -9,7 +9,7 @@ from patchwell.core.space.points import Rotations, nearest_voxels
 from patchwell.errors import OptionError
 from patchwell.stream.sampling.rng import SampleRng
 from patchwell.stream.sampling.samplers import Locations, Order, ParticleDraw
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from patchwell.errors import OptionError
 from patchwell.store.tables.mask_traits import MaskFlag
 from patchwell.stream.augmentation.warping import Warping
 from patchwell.stream.normalisation.normaliser import Normaliser
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 from patchwell.stream.targets.knowledge import Knowledge
 from patchwell.stream.targets.masks import Instances, Masks, ObjectShapes, Regions, RegionsGiven
 from patchwell.stream.targets.paired import PairedImages

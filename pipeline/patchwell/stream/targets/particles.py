@@ -15,7 +15,7 @@ from patchwell.core.units import ANGSTROMS, VOXEL, Length
 from patchwell.errors import OptionError
 from patchwell.store.versions import Version
 from patchwell.stream.loading.patch_request import PatchRequest
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 from patchwell.stream.targets.rasterising import Nearby
 
 Radius = str | Mapping[str, str] | Mapping[int, str]

@@ -23,7 +23,7 @@ from patchwell.store.versions import Version
 from patchwell.stream.augmentation.warping import Warping
 from patchwell.stream.loading.buffer_pool import check_fits
 from patchwell.stream.loading.patch_request import Batch, PatchRequest
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 from patchwell.stream.targets.particles import Particles
 from patchwell.stream.targets.rasterising import HEATMAP_REACH, Nearby, paint_heatmaps, paint_spheres
 from patchwell.stream.targets.target import JoinedClasses, Stride, Target, check_holds, middles

@@ -10,9 +10,9 @@ from patchwell.errors import SourceError
 from patchwell.labels.masks.layers import Layer, layered_mask
 from patchwell.labels.matching.alignment import laid_on
 from patchwell.sources.axes import Reading
-from patchwell.sources.discovery import Found
 from patchwell.sources.downloads.cases import Download
 from patchwell.sources.opening.files import open_files
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 

@@ -32,9 +32,9 @@ from patchwell.labels.matching.alignment import laid_on
 from patchwell.labels.matching.names import words
 from patchwell.labels.matching.pairing import awaited_layers, awaited_partners, pair
 from patchwell.sources.axes import Reading
-from patchwell.sources.discovery import FileFilter, Found, find_files
 from patchwell.sources.opening.files import open_files
-from patchwell.sources.settling import Settling
+from patchwell.sources.searching.discovery import FileFilter, Found, find_files
+from patchwell.sources.searching.settling import Settling
 from patchwell.sources.source import Source
 from patchwell.store.root import is_dataset
 

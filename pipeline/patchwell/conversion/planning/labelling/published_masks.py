@@ -22,9 +22,9 @@ from patchwell.labels.masks.formats.run_lengths import RunOptions
 from patchwell.labels.masks.layers import Layer, layered_mask
 from patchwell.labels.tables.large_files import MemoryLimit
 from patchwell.sources.axes import Reading
-from patchwell.sources.discovery import FileFilter, Found, SkipFolder, find_files, list_files
 from patchwell.sources.opening.files import open_files
-from patchwell.sources.settling import Settling
+from patchwell.sources.searching.discovery import FileFilter, Found, SkipFolder, find_files, list_files
+from patchwell.sources.searching.settling import Settling
 from patchwell.sources.source import Source
 
 # Puts an array on its item's grid. It raises `SourceError` if the array doesn't fit there.

@@ -18,8 +18,8 @@ from patchwell.labels.masks.formats.drawing import Drawing, Shape, Stroke
 from patchwell.labels.masks.layers import Layer, drawn
 from patchwell.labels.matching.names import ItemNames, words
 from patchwell.labels.tables.large_files import MemoryLimit, TextFile, parse_json
-from patchwell.sources.discovery import Found
 from patchwell.sources.levels import at_full_resolution
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 # In place of a class's name, this and a number stand for that value of a plain mask.

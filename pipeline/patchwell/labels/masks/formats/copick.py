@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from patchwell.labels.masks.layers import Layer
-from patchwell.sources.discovery import Found
 from patchwell.sources.layouts import copick_objects
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 _FILE_NAME = re.compile(r"(?P<size>[0-9]+(\.[0-9]*)?)_[^_]+_[^_]+_(?P<name>.+?)(?P<multilabel>-multilabel)?\.zarr")

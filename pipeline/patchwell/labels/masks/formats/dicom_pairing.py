@@ -16,7 +16,7 @@ from patchwell.formats.dicom.slices import DicomSlice, read_slices
 from patchwell.formats.header import UnreadableError
 from patchwell.formats.registry import DICOM, naming
 from patchwell.labels.masks.formats.collecting import Collector
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 # From DICOM's left, posterior and superior to the superior, anterior and right of `Traits.to_world`.

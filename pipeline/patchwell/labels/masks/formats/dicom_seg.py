@@ -15,7 +15,7 @@ from patchwell.formats.header import UnreadableError
 from patchwell.labels.masks.formats.collecting import Collector
 from patchwell.labels.masks.formats.dicom_pairing import PatientGrid, nested, own_slice, pixels_to_patient
 from patchwell.labels.masks.formats.drawing import Window
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 MODALITY = "SEG"

@@ -8,7 +8,7 @@ from patchwell.formats.zarr import image as zarr
 from patchwell.fs.files import entries
 from patchwell.fs.paths import Location
 from patchwell.labels.masks.layers import Layer
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 # The standard leaves open which property holds a value's name.

@@ -16,7 +16,7 @@ from patchwell.labels.masks.formats import slicer as slicer_segments
 from patchwell.labels.masks.formats.collecting import Collector
 from patchwell.labels.masks.formats.dicom_pairing import Referents
 from patchwell.labels.masks.layers import Layer
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 JSON_SUFFIXES = (".json", ".geojson")

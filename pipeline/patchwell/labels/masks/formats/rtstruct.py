@@ -10,7 +10,7 @@ from patchwell.formats.header import UnreadableError
 from patchwell.labels.masks.formats.collecting import Collector
 from patchwell.labels.masks.formats.dicom_pairing import PatientGrid, nested
 from patchwell.labels.masks.formats.drawing import Polygon, points_of
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 MODALITY = "RTSTRUCT"

@@ -19,7 +19,7 @@ from patchwell.labels.tables.large_files import TextFile, split_lines
 from patchwell.labels.tables.rows import Row
 from patchwell.labels.tables.table import Table, column_key, read_table
 from patchwell.labels.tables.workbook import is_workbook
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")

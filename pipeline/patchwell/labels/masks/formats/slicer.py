@@ -10,7 +10,7 @@ from patchwell.formats.medical import nrrd
 from patchwell.formats.registry import format_suffix, naming
 from patchwell.fs.failures import unless_passing
 from patchwell.labels.masks.layers import Layer
-from patchwell.sources.discovery import Found
+from patchwell.sources.searching.discovery import Found
 from patchwell.sources.source import Source
 
 _SEGMENT = re.compile(r"Segment([0-9]+)_(?:ID|Name)")

@@ -8,7 +8,7 @@ import numpy as np
 from patchwell.core.arrays import Booleans, Integers
 from patchwell.errors import OptionError
 from patchwell.stream.augmentation.user_transform import Sample, stacked
-from patchwell.stream.batch_source import BatchSource, PatchSource
+from patchwell.stream.batching.batch_source import BatchSource, PatchSource
 from patchwell.stream.loading.buffer_pool import BufferPool
 from patchwell.stream.loading.patch_request import Batch
 from patchwell.stream.sampling.rng import SampleRng

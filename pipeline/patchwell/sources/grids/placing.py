@@ -11,7 +11,7 @@ from patchwell.core.space.geometry import Box, Geometry, Triple, triple
 from patchwell.core.space.transform import Transform, at_true_depths
 from patchwell.formats.arrays.regions import Region, region_shape, region_start
 from patchwell.formats.arrays.views import View, leaves
-from patchwell.sources.resampling import Resampler, axis_maps
+from patchwell.sources.grids.resampling import Resampler, axis_maps
 from patchwell.sources.source import Source
 
 # So many voxels are looked up at a time, if the mask's are no finer.

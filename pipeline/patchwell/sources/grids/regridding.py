@@ -18,8 +18,8 @@ from patchwell.core.space.transform import Transform
 from patchwell.core.units import Spacing, convert, parse_target_sizes
 from patchwell.formats.header import Traits, UnreadableError
 from patchwell.sources.axes import check_size
-from patchwell.sources.filters import usual_gap
-from patchwell.sources.resampling import Resampler
+from patchwell.sources.grids.filters import usual_gap
+from patchwell.sources.grids.resampling import Resampler
 
 # Header spacings are float32, so sizes that are closer than this are the same.
 _SAME_SIZE = 1e-6

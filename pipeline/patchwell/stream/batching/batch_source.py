@@ -15,7 +15,7 @@ from patchwell.core.arguments import whole_number
 from patchwell.core.arrays import Integers
 from patchwell.errors import OptionError
 from patchwell.stream.augmentation.user_transform import Sample
-from patchwell.stream.epoch import Position, Steps
+from patchwell.stream.batching.epoch import Position, Steps
 from patchwell.stream.loading.buffer_pool import NO_POOL, BufferPool, check_fits
 from patchwell.stream.loading.levels import nested
 from patchwell.stream.loading.patch_loader import PatchLoader
@@ -24,7 +24,7 @@ from patchwell.stream.loading.prefetching import default_threads, prefetched
 from patchwell.stream.preprocessing import Preprocessing
 from patchwell.stream.sampling.rng import SampleRng
 from patchwell.stream.sampling.samplers import Locations, Sampler
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 # How many batches beyond one for each thread may be ahead, where some take much longer than others.
 _SLACK = 2

@@ -16,15 +16,15 @@ from patchwell.core.space.grid import Grid
 from patchwell.errors import OptionError
 from patchwell.store.tables.label_vectors import Label
 from patchwell.stream.augmentation.user_transform import Sample
-from patchwell.stream.batch_source import identity_of
+from patchwell.stream.batching.batch_source import identity_of
+from patchwell.stream.batching.whole_items import ItemSource
 from patchwell.stream.loading.buffer_pool import BufferPool, check_fits
 from patchwell.stream.loading.patch_loader import PatchLoader
 from patchwell.stream.loading.patch_request import Batch
-from patchwell.stream.patch_index import image_foreground
 from patchwell.stream.preprocessing import Preprocessing
 from patchwell.stream.sampling.rng import SampleRng
 from patchwell.stream.sampling.samplers import Locations
-from patchwell.stream.whole_items import ItemSource
+from patchwell.stream.selecting.patch_index import image_foreground
 
 # Leaves room for every patch of an item in the number that its random draws go by.
 _PATCHES_AN_ITEM = 2**32

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from patchwell.core.kinds import Kind
 from patchwell.core.messages import shown, some, warn
 from patchwell.errors import OptionError
-from patchwell.stream.batch_source import BatchSource
+from patchwell.stream.batching.batch_source import BatchSource
 from patchwell.stream.targets.target_set import weight_key_of
 
 # One key, a list of them, or a dict of them by the names that a model knows.

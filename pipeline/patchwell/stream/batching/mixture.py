@@ -14,7 +14,7 @@ from patchwell.core.kinds import Kind
 from patchwell.core.messages import dimensions, shown, some, warn
 from patchwell.errors import OptionError
 from patchwell.stream.augmentation.user_transform import Sample
-from patchwell.stream.batch_source import BatchSource, PatchSource
+from patchwell.stream.batching.batch_source import BatchSource, PatchSource
 from patchwell.stream.loading.buffer_pool import NO_POOL, BufferPool
 from patchwell.stream.loading.levels import plain_key
 from patchwell.stream.loading.patch_request import Batch

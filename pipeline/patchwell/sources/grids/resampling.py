@@ -19,7 +19,7 @@ from patchwell.core.space.geometry import Box, Geometry, Triple, triple
 from patchwell.core.space.points import inside
 from patchwell.core.space.transform import SourceGrid, Transform, at_true_depths
 from patchwell.formats.arrays.regions import Region, cut, piece_shape, region_shape, region_start, relative_to
-from patchwell.sources.filters import (
+from patchwell.sources.grids.filters import (
     LINEAR,
     NEAREST,
     Taps,

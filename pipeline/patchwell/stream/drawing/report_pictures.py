@@ -18,10 +18,10 @@ from patchwell.report.finding import Finding
 from patchwell.report.page import ExamplePatches, write_page
 from patchwell.store.versions import Version
 from patchwell.stream.dataset import Dataset
+from patchwell.stream.drawing.scenes import radii_in_voxels
 from patchwell.stream.items.base_item import figure_of, scene_of
 from patchwell.stream.patches import figures_of_samples
-from patchwell.stream.scenes import radii_in_voxels
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 
 # A patch with more values than this is cut down to the side below, so that the report's memory stays small.
 _MOST_PATCH_VALUES = 2**24

@@ -24,8 +24,8 @@ from patchwell.fs.failures import reaching, unless_passing
 from patchwell.fs.files import entries as entries_of
 from patchwell.fs.files import glob
 from patchwell.fs.paths import Location, is_local, path_below
-from patchwell.sources.detached import DataFileIndex, with_headers
-from patchwell.sources.newer_formats import is_newer, newer_twins, unasked_newer_files
+from patchwell.sources.searching.detached import DataFileIndex, with_headers
+from patchwell.sources.searching.newer_formats import is_newer, newer_twins, unasked_newer_files
 
 # What lies beside images without being one, and so needs no mention.
 _SIDECAR = re.compile(

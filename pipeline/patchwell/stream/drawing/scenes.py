@@ -18,7 +18,7 @@ from patchwell.store.tables.patch_index import cell_box
 from patchwell.store.versions import Version
 from patchwell.stream.augmentation.user_transform import Sample
 from patchwell.stream.loading.patch_loader import PatchLoader
-from patchwell.stream.selection import Selection
+from patchwell.stream.selecting.selection import Selection
 from patchwell.stream.targets.masks import Instances, ObjectShapes, Regions
 from patchwell.stream.targets.paired import PairedImages
 from patchwell.stream.targets.points import PointLists

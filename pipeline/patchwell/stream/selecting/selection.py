@@ -12,7 +12,7 @@ from patchwell.core.space.grid import Grid
 from patchwell.errors import OptionError
 from patchwell.reader.voxel_reader import VoxelReader
 from patchwell.store.versions import Version
-from patchwell.stream.respacing import Respacing
+from patchwell.stream.selecting.respacing import Respacing
 
 
 @dataclass(frozen=True, eq=False)
