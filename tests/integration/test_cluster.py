@@ -444,6 +444,7 @@ def test_items_fill_the_cluster_and_a_signal_ends_their_tasks(cluster, tmp_path,
 
 def test_a_long_task_reports_its_work_and_an_exception_ends_it(cluster, tmp_path, out, rng):
     write_npy(tmp_path / "raw/held.npy", noise(rng, (300, 300)))
+    earlier = set(threading.enumerate())  # Such as those that read from S3, which a process keeps.
 
     def progress(stage, done, total):
         if done:
@@ -455,7 +456,7 @@ def test_a_long_task_reports_its_work_and_an_exception_ends_it(cluster, tmp_path
         assert not holders(tmp_path)
     finally:
         (tmp_path / "go").touch()
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("patchwell")]
+    assert not [thread for thread in set(threading.enumerate()) - earlier if thread.name.startswith("patchwell")]
 
 
 def test_a_worker_runs_no_more_tasks_than_memory_has_room_for(bare, tmp_path, out, rng, caplog, monkeypatch):
