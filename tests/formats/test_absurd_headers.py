@@ -16,7 +16,8 @@ from support.inputs import write_mrc, write_ome_zarr, write_zarr
 from support.sources import allocating_less_than, only, patch_bytes
 
 VOLUME = np.ones((4, 5, 6), np.uint16)
-DEEP = "[" * 20_000 + "]" * 20_000
+# Python 3.14 parses as deep as its stack allows.
+DEEP = "[" * 500_000 + "]" * 500_000
 HUGE = 2**31 - 1
 
 

@@ -76,7 +76,7 @@ def test_any_box_equals_the_array(write, rng):
 
 @each_way_of_reading
 def test_a_small_box_does_not_load_the_volume(write):
-    path, array, axes = write((32, 192, 256), most=2)
+    path, array, axes = write((64, 192, 256), most=2)
     source, box = only(path, axes=axes), Box((9, 50, 50), (1, 8, 8))
     np.testing.assert_array_equal(source.read(box)[0], array[box.slices()])  # Also imports the codecs.
     with allocating_less_than(array.nbytes / 3):
