@@ -98,7 +98,7 @@ def test_the_job_is_done_with_only_the_calls_of_macos(tmp_path, rng, monkeypatch
     import resource
 
     linux_only = {
-        os: ["posix_fadvise", "memfd_create", "sched_getaffinity", "fdatasync"],
+        os: ["posix_fadvise", "sched_getaffinity", "fdatasync"],
         resource: ["RUSAGE_THREAD"],
         mmap: ["MADV_HUGEPAGE"],
     }

@@ -30,6 +30,7 @@ MAPPINGS_SHOW_WRITES = True
 # macOS refuses a read or a write of 2 GiB, where Linux cuts it short.
 _MOST_BYTES_AT_ONCE = 2**30
 _SYNC_FILE_RANGE_WRITE = 2
+_MFD_CLOEXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 # Python's own mappings would each hold a second file descriptor.
@@ -153,8 +154,11 @@ def unlock(file: IO[Any]) -> None:
 
 def nameless_file() -> int:
     """Return the descriptor of a new file that goes when its last user closes it."""
-    if hasattr(os, "memfd_create"):  # It needs no writable folder.
-        return os.memfd_create("patchwell")
+    # This needs no writable folder. conda-forge's Python is built without `os.memfd_create`.
+    if hasattr(_libc, "memfd_create"):
+        descriptor: int = _libc.memfd_create(b"patchwell", _MFD_CLOEXEC)
+        if descriptor >= 0:
+            return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
