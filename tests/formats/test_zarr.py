@@ -2,7 +2,6 @@
 
 import json
 
-import numcodecs
 import numpy as np
 import pytest
 import zarr
@@ -50,6 +49,6 @@ def test_absent_chunks_are_reported(tmp_path, rng, caplog):
 @pytest.mark.parametrize("role", ["filters", "compressor"])
 def test_zarr_chunks_are_not_unpickled(tmp_path, role):
     zarr.create_array(tmp_path / "a.zarr", data=np.ones((7, 8)), zarr_format=2)
-    file, codec = tmp_path / "a.zarr/.zarray", numcodecs.Pickle().get_config()
+    file, codec = tmp_path / "a.zarr/.zarray", {"id": "pickle", "protocol": 5}
     file.write_text(json.dumps(json.loads(file.read_text()) | {role: [codec] if role == "filters" else codec}))
     assert "pickled" in refusal(tmp_path)
