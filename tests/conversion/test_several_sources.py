@@ -74,7 +74,7 @@ def test_a_source_that_cant_be_read_is_one_bad_input(damage):
     pw.prepare(PICKED, "out")
     damage()
     write_mrc(Path("b/TS_2.mrc"), np.zeros(SHAPE, np.int8))
-    with pytest.raises(pw.SourceError, match=r"/a(\.csv)?[:,]"):
+    with pytest.raises(pw.SourceError, match=r"[/\\]a(\.csv)?[:,]"):
         pw.prepare(PICKED, "out")
     dataset = pw.prepare(PICKED, "out", on_error="skip", remove_missing=True)
     assert picks(dataset) == PICKS | {"b/TS_2": None}
