@@ -30,11 +30,8 @@ def refuse_special_file(mode: int) -> None:
 def open_ordinary(path: str | Path, flags: int, mode: int = 0o666) -> int:
     """Open a file as `os.open` does, but raise `OSError` for a special one. It serves as the `opener` of `open`."""
     # Opening a named pipe would wait for its other end.
-    try:
-        with suppress(FileNotFoundError):
-            refuse_special_file(os.stat(path).st_mode)  # noqa: PTH116
-    except ValueError:  # Python refuses a null character, and on Windows a huge length, before the system can.
-        raise OSError(errno.EINVAL, "no file can have this path") from None
+    with suppress(FileNotFoundError):
+        refuse_special_file(os.stat(path).st_mode)  # noqa: PTH116
     return system.open_descriptor(path, flags, mode)
 
 

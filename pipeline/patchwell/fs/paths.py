@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 Location = Path | Url
 
+# The most that any system allows. Past it, Python on Windows raises `ValueError` where the others raise `OSError`.
+_MOST_CHARACTERS = 32_767
+
 
 def is_local(path: Location) -> "TypeIs[Path]":
     """Whether a location is on a disk. Ask only where something can't be done behind a URL, and else use `files`."""
@@ -26,8 +29,14 @@ def absolute_path(path: StrPath, folder: StrPath = "") -> Path:
     """Return a path as a shell in `folder` would see it.
 
     An unknown `~name` stays as it is, and a link keeps its own name.
+
+    Raises:
+        OptionError: It is no path, or longer than any system allows.
     """
-    return Path(os.path.abspath(Path(folder, os.path.expanduser(_text_of(path)))))  # noqa: PTH100, PTH111
+    text = os.path.abspath(Path(folder, os.path.expanduser(_text_of(path))))  # noqa: PTH100, PTH111
+    if len(text) > _MOST_CHARACTERS:
+        raise OptionError(f"{text}: it is too long for a path")
+    return Path(text)
 
 
 def _text_of(path: object) -> str:
