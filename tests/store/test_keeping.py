@@ -108,6 +108,7 @@ def test_the_next_run_rebuilds_just_the_damaged_items(raw, out):
     np.testing.assert_array_equal([item.read() for item in second], values)
     assert (verify(out).faults, verify(out).notes) == ([], ["1 damaged part that the current version doesn't use"])
 
+    del first  # On Windows, its open shards would be spared.
     prune(out, "0")
     assert (verify(out).notes, names_in(out / "damaged")) == ([], set())
 
