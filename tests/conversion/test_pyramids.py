@@ -112,7 +112,9 @@ def test_levels_come_and_go_without_converting(tmp_path, rng, monkeypatch):
     np.testing.assert_array_equal(later[0].read_mask(), plain.read_mask())
     assert pw.prepare(tmp_path / "in", tmp_path / "out.zarr").version == later.version
 
-    shutil.rmtree(plain.zarr_path)
+    old_part = plain.zarr_path
+    del plain, later  # Windows deletes no open shard, under any of its names.
+    shutil.rmtree(old_part)
     assert len(levels_of(pw.prepare(tmp_path / "in", tmp_path / "out.zarr", pyramid=False)[0].zarr_path)) == 1
     assert not pw.verify(tmp_path / "out.zarr").faults
 
