@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 import secrets
@@ -12,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support.servers import moto_server
-from support.systems import IS_WINE
+from support.systems import IS_WINE, keep_zarr_awake
 
 # Before Prefect is imported: no user settings, and nothing that contacts another host.
 _PREFECT_HOME = tempfile.TemporaryDirectory(prefix="patchwell-tests-")
@@ -22,9 +21,8 @@ os.environ.update(PREFECT_HOME=_PREFECT_HOME.name, PREFECT_SERVER_ANALYTICS_ENAB
 # Whether a test waits for the compiler depends on the tests before it, so that warning would come and go.
 os.environ["PATCHWELL_QUIET_COMPILE"] = "1"
 
-# Under Wine, zarr-python's reads can hang for good in asyncio's default loop.
 if IS_WINE:
-    asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
+    keep_zarr_awake()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

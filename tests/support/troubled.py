@@ -7,9 +7,11 @@ import tifffile
 
 import patchwell as pw
 from support.inputs import noise, write_mrc
+from support.systems import IS_WINDOWS
 
 SHAPE = (16, 40, 40)
-HOSTILE = "<img src=x onerror=alert(1)>\"'&amp;<!--<style>"
+# It is a file's name too, and Windows allows no angle bracket or double quote in one.
+HOSTILE = "' onerror=alert(1) &amp;" if IS_WINDOWS else "<img src=x onerror=alert(1)>\"'&amp;<!--<style>"
 
 
 def prepare_troubled(folder):
