@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 # Tests and benchmarks start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-quick test-integration test-windows lint bench bench-augment bench-training bench-in-place bench-pick bench-scale bench-jobs lock
+.PHONY: demo docs test test-quick test-integration test-windows lint bench bench-augment bench-training bench-in-place bench-sizes bench-pick bench-scale bench-jobs lock
 
 demo: $(VENV)/.runtime
 	$(BIN)/patchwell demo
@@ -52,6 +52,9 @@ bench-training: $(PEERS)/.augmenting
 
 bench-in-place: $(PEERS)/.peers
 	$(PEERS)/bin/python benchmarks/in_place.py $(or $(TMPDIR),/tmp) $(ARGS)
+
+bench-sizes: $(VENV)/.dev
+	$(BIN)/python benchmarks/sizes.py $(or $(TMPDIR),/tmp) $(ARGS)
 
 bench-pick: $(PEERS)/.augmenting
 	$(PEERS)/bin/python benchmarks/picking.py $(ARGS)

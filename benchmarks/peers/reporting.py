@@ -18,16 +18,17 @@ def _size(count: float) -> str:
 
 def report_race(row: Row, results: list[Result]) -> list[bool]:
     print(f"\n### {row.title}\n")
+    ours = results[0]
     cells = [
         [one.name, f"{median(one.rates):,.0f}", f"{min(one.rates):,.0f} to {max(one.rates):,.0f}"]
+        + [f"{median(ours.rates) / median(one.rates):.2f}×" if one is not ours else ""]
         + [_size(size) for size in (one.peak_bytes, one.private_bytes, one.disk_bytes)]
         + [_size(median(one.read_bytes))] * row.work.cold
         for one in results
     ]
-    print_table(
-        ["Reader", "A second", "Spread", "Peak", "Private", "On disk"] + ["Read a patch"] * row.work.cold, cells
-    )
-    ours, best = results[0], max((one for one in results if one.is_peer), key=lambda one: median(one.rates))
+    headings = ["Reader", "A second", "Spread", "Patchwell's speed", "Peak", "Private", "On disk"]
+    print_table(headings + ["Read a patch"] * row.work.cold, cells)
+    best = max((one for one in results if one.is_peer), key=lambda one: median(one.rates))
     ratio = median(ours.rates) / median(best.rates)
     verdicts = [verdict(row.title, f"{ratio:.2f}× {best.name}", f"{row.target:g}×", ratio >= row.target)]
     for limit in (one for one in results if not one.disk_bytes):

@@ -58,7 +58,8 @@ def _warm(side: int, steps: int) -> Row:
         BLOSC2,
         *_zarr_peers(work),
         Reader("MONAI PersistentDataset", volumes.monai_persistent, (data.monai_cache,), steps=1),
-        Reader("MONAI CacheDataset", volumes.monai_cached, (data.tomograms,)),
+        # This one holds every volume in memory. The rows in half precision have the target against it.
+        Reader("MONAI CacheDataset", volumes.monai_cached, (data.tomograms,), is_peer=False),
         Reader("TorchIO Queue", volumes.torchio_queue, (data.tomograms,), steps=8),
         COPY,
         Reader("filling the output alone", filling_alone, (), is_peer=False),
