@@ -54,7 +54,7 @@ _Interval = tuple[int, int]
 _Conversions = tuple[Floats, tuple[float, float], int]
 # The memory that starts with the slabs, and the rows and bytes of each.
 _Slabs = tuple[NDArray[np.uint8], int, int]
-# The address of a plane in a chunk that starts at 0, a chunk's width, and how many values ahead the next plane lies.
+# The address of a plane in a chunk that starts at 0, a chunk's width, and how many values ahead to prefetch.
 _Plane = tuple[int, int, int]
 
 # With small slabs, reading and writing take turns so often that they overlap.
@@ -65,6 +65,8 @@ _TRANSPOSED_SLAB_VALUES = 10_240
 _ROW_STEP = LINE_BYTES // FLOAT_BYTES
 # One slab is converted into, one is turned into, and one holds stored values for several windows.
 _SLABS = 3
+# Converting one plane of a band takes less time than memory needs to deliver the next.
+_PLANES_AHEAD = 3
 
 
 @kernel
@@ -190,11 +192,17 @@ def _gather_box(
                 reading = (request.file, pieces, count, depth * plane_values * itemsize, chunks_address)
                 if not request.address and read_chunks(reader, reading) < 0:
                     return False
-                # After its last plane comes the next band's first, which a shard has one row of chunks further on.
-                to_next_band = (grid[2] * depth - (back - 1 - front)) * plane_values if bottom < ys[1] else 0
+                # How many planes further on a shard has the start of the band that is read next.
+                to_next_band = 0
+                if bottom < ys[1]:
+                    to_next_band = (bottom // height - top // height) * grid[2] * depth
+                elif back < zs[1]:
+                    to_next_band = (grid[1] + ys[0] // height - top // height) * grid[2] * depth - front % depth
+                lead = min(_PLANES_AHEAD, back - front)
                 for z in range(front, back):
                     plane_address = chunks_address + (z - layer * depth) * plane_values * itemsize
-                    source = (plane_address, width, plane_values if z < back - 1 else to_next_band)
+                    planes_ahead = lead if z + lead < back else lead + to_next_band - (back - front)
+                    source = (plane_address, width, planes_ahead * plane_values)
                     plane_target = region_target + channel * channel_stride + z * plane_stride
                     placement = (plane_target, request.channels * channel_stride, row_stride, column_stride)
                     _gather_plane(pieces, count, source, filler, conversions, channel, slabs, placement, out)
