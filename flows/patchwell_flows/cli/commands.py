@@ -1,5 +1,7 @@
 """The `patchwell` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import json
 import logging
@@ -251,6 +253,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale can't show is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
     LOGGER.addHandler(_StderrHandler())
+    # Python's last collections would spend half a second on numba's objects, just before the process ends anyway.
+    atexit.register(gc.freeze)
     try:
         # On Windows, Typer would expand a glob even in quotes.
         app(prog_name="patchwell", windows_expand_args=False)
