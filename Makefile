@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 # Tests and benchmarks start many processes, and each would compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-quick test-integration test-windows lint bench bench-augment bench-training bench-in-place bench-sizes bench-pick bench-scale bench-jobs lock
+.PHONY: demo docs test test-quick test-integration test-windows lint bench bench-limits bench-augment bench-training bench-in-place bench-sizes bench-pick bench-scale bench-jobs lock
 
 demo: $(VENV)/.runtime
 	$(BIN)/patchwell demo
@@ -43,6 +43,9 @@ docs: $(VENV)/.docs
 
 bench: $(PEERS)/.peers
 	cd benchmarks && $(abspath $(PEERS))/bin/python -m peers $(ARGS)
+
+bench-limits: $(PEERS)/.peers
+	cd benchmarks && $(abspath $(PEERS))/bin/python -m peers.limits $(ARGS)
 
 bench-augment: $(PEERS)/.augmenting
 	cd benchmarks && $(abspath $(PEERS))/bin/python -m augmenting $(ARGS)

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import patchwell as pw
-from patchwell.reader import read_requests
+from patchwell.fs import system
 from patchwell.reader.kernels.slabs import STREAMED_BYTES, round_into
-from patchwell.reader.request_ranges import ranges_of
 from support.datasets import shard_files
 from support.inputs import noise, prepare_array
 from support.processes import run_python
@@ -73,12 +72,8 @@ def test_the_announced_ranges_hold_the_chunks_of_a_box_and_no_others(tmp_path, m
     values = np.kron(numbers, np.ones((1, 16, 16, 64), np.uint16))
     prepare_array(tmp_path, values, "czyx", dtype="keep")
     announced = []
-
-    def keep(*arguments):
-        announced.append(ranges_of(*arguments))
-        return announced[-1]
-
-    monkeypatch.setattr(read_requests, "ranges_of", keep)
+    # In place of the system's call, which lists the ranges only on Linux.
+    monkeypatch.setattr(system, "announce_reads", lambda list_ranges: announced.append(list_ranges()))
     item = pw.open(tmp_path / "out.zarr")[0]
     item.read((20, -5, 70), (40, 30, 200))
     (shard,) = shard_files(item)
