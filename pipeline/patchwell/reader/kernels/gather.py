@@ -54,7 +54,7 @@ _Interval = tuple[int, int]
 _Conversions = tuple[Floats, tuple[float, float], int]
 # The memory that starts with the slabs, and the rows and bytes of each.
 _Slabs = tuple[NDArray[np.uint8], int, int]
-# The address of a plane in a chunk that starts at 0, a chunk's width, and how many values ahead to prefetch.
+# The address of a plane in a chunk that starts at 0, a chunk's width, and how many values on the plane to prefetch is.
 _Plane = tuple[int, int, int]
 
 # With small slabs, reading and writing take turns so often that they overlap.
@@ -65,8 +65,10 @@ _TRANSPOSED_SLAB_VALUES = 10_240
 _ROW_STEP = LINE_BYTES // FLOAT_BYTES
 # One slab is converted into, one is turned into, and one holds stored values for several windows.
 _SLABS = 3
-# Converting one plane of a band takes less time than memory needs to deliver the next.
+# How far ahead values are prefetched, so that memory delivers them in time. A plane of a taller piece would push the
+# slab out of the cache, so there it is counted in rows.
 _PLANES_AHEAD = 3
+_ROWS_AHEAD = 16
 
 
 @kernel
@@ -198,7 +200,7 @@ def _gather_box(
                     to_next_band = (bottom // height - top // height) * grid[2] * depth
                 elif back < zs[1]:
                     to_next_band = (grid[1] + ys[0] // height - top // height) * grid[2] * depth - front % depth
-                lead = min(_PLANES_AHEAD, back - front)
+                lead = min(_PLANES_AHEAD if height <= _ROWS_AHEAD else 1, back - front)
                 for z in range(front, back):
                     plane_address = chunks_address + (z - layer * depth) * plane_values * itemsize
                     planes_ahead = lead if z + lead < back else lead + to_next_band - (back - front)
@@ -311,7 +313,7 @@ def _fill_slab(
     slab: int,
 ) -> None:
     """Convert some rows of the pieces to an address."""
-    plane_address, chunk_width, ahead = source
+    plane_address, chunk_width, to_later_plane = source
     converter, _, itemsize = filler
     for number in range(count):
         piece = pieces[number]
@@ -324,6 +326,11 @@ def _fill_slab(
         else:
             first_value = piece.first_value + (first_row - piece.top) * chunk_width
             stored = plane_address + piece.chunk_start + first_value * itemsize
+            ahead = to_later_plane
+            if piece.bottom - first_row > _ROWS_AHEAD:
+                ahead = _ROWS_AHEAD * chunk_width
+            elif piece.bottom - piece.top > _ROWS_AHEAD:  # Its last rows fetch the first of the later plane.
+                ahead -= (first_row - piece.top) * chunk_width
             convert_rows(
                 converter, (stored, target, 0, piece_rows, piece.length, chunk_width, width, ahead, conversion)
             )
