@@ -8,8 +8,10 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,8 @@ import numpy as np
 import pytest
 
 import patchwell as pw
-from patchwell.conversion.executors.connection import Connection
+from patchwell.conversion.executors.connection import Connection, Graph
+from patchwell.conversion.executors.worker import sealed
 from patchwell.conversion.run import Stages
 from support.datasets import assert_same_dataset, snapshot
 from support.inputs import noise, write_gzipped, write_mrc, write_npy, write_picture
@@ -592,3 +595,19 @@ def test_the_missing_extra_is_named(tmp_path, out, rng, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(pw.OptionError, match=r"pip install 'patchwell\[cluster\]'"):
         pw.prepare(write_mrc(tmp_path / "a.mrc", noise(rng)), out, scheduler=f"tcp://127.0.0.1:{free_port()}")
+
+
+def test_naming_a_graph_takes_no_copy_of_a_task_for_each_shard(rng):
+    # The task of a slide holds the offsets of all its tiles.
+    task = sealed(None, (), partial(np.sum, noise(rng, (2**15,))))
+    graph = Graph()
+    for shard in range(400):
+        graph.add(task, shard)
+    dask.tokenize.tokenize(task)  # It imports on first use.
+    tracemalloc.start()
+    try:
+        dask.tokenize.tokenize(dict(graph))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 40 * len(task)

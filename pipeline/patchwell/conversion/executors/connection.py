@@ -25,7 +25,7 @@ class Graph(dict[str, Any]):
     So the scheduler needs no Patchwell, and a worker without it fails the task instead of losing its connection.
     """
 
-    def add(self, sealed_task: bytes, argument: int | list[str]) -> str:
+    def add(self, sealed_task: bytearray, argument: int | list[str]) -> str:
         """Add a task and return its key. The argument is a number, or the keys of the tasks whose results it takes."""
         key = f"patchwell-{secrets.token_hex(16)}"
         self[key] = (operator.call, (pickle.loads, sealed_task), argument)

@@ -81,14 +81,15 @@ def own_version() -> str:
     return metadata.version("patchwell")
 
 
-def sealed(context: RunContext, sources: Sequence[Source], task: Callable[..., Any]) -> bytes:
+def sealed(context: RunContext, sources: Sequence[Source], task: Callable[..., Any]) -> bytearray:
     """Pack a task for the journey to a worker.
 
     The bytes unpickle to a function that takes the task's argument and returns a pickled `Done`. The task itself
     stays bytes until both ends are known to run the same version.
     """
     content = zlib.compress(pickle.dumps((context, sources, task)), level=1)
-    return pickle.dumps(_Sealed(own_version(), content))
+    # To name a graph, the scheduler spells out `bytes` for every task that has them, but only hashes a `bytearray`.
+    return bytearray(pickle.dumps(_Sealed(own_version(), content)))
 
 
 def merge_done(merge: Callable[[Any, Any], Any], pickled_results: Sequence[bytes]) -> Any:
