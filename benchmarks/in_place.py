@@ -110,7 +110,7 @@ def race(contenders: dict[str, Callable[[int], None]], batches: int) -> list[flo
 
 
 def mrc_row(folder: Path, shape: tuple[int, ...]) -> bool:
-    batches = 60
+    batches = 200
     dataset = folder / "from-mrc.zarr"
     pw.prepare(folder / "volume.mrc", dataset, copy=False)
     with mrcfile.mmap(folder / "volume.mrc") as mrc:
@@ -128,7 +128,7 @@ def mrc_row(folder: Path, shape: tuple[int, ...]) -> bool:
 def zarr_row(folder: Path, shape: tuple[int, ...]) -> bool:
     import tensorstore
 
-    batches = 16
+    batches = 48
     dataset = folder / "from-zarr.zarr"
     pw.prepare(folder / "volume.zarr", dataset, copy=False, axes="zyx")
     met = []
