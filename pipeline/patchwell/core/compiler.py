@@ -84,6 +84,16 @@ class _Part(registry.CPUDispatcher):
         """Refuse, where numba would jump to a wrapper that isn't there."""
         raise TypeError(f"{self.py_func.__name__} is a part of a kernel, so Python can't call it")
 
+    def add_overload(self, cres: Any) -> None:
+        """Keep a routine from being copied into its caller.
+
+        There LLVM would check once, for all turns of the caller's loop, whether the routine's arrays overlap. For rows
+        of one array they then do, and the loop runs without vectors.
+        """
+        if not self.targetoptions["forceinline"]:
+            cres.library.get_function(cres.fndesc.llvm_func_name).add_function_attribute("noinline")
+        super().add_overload(cres)  # type: ignore[no-untyped-call]
+
     def get_call_template(self, args: Any, kws: Any) -> Any:
         """numba would compile it again for each literal number that it is given. LLVM folds those just as well."""
         return super().get_call_template(tuple(map(types.unliteral, args)), kws)
