@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
-ROW = re.compile(r"^\| (?P<work>[^|]+) \| (?P<peer>[^|]+) \| (?P<ratio>[\d.]+)×", re.MULTILINE)
+ROW = re.compile(r"^\| (?P<work>[^|]+) \| (?P<peer>[^|]+) \| (?:\*\*)?(?P<ratio>[\d.]+)×", re.MULTILINE)
 BLUE = "#1f6feb"
 GREY = "#57606a"
 
