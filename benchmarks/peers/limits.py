@@ -70,7 +70,7 @@ def main(scratch: Path) -> None:
     read_requests.gather = _timed("gather", read_requests.gather)
     chunks._decompress = _timed("zstd", chunks._decompress)
     cells = [[ROWS[key].title, *_microseconds(ROWS[key], scratch)] for key in _ROWS]
-    print_table(["Work", "µs a sample", "Gathering", "libzstd", "Python"], cells)
+    print_table(["Work", "µs a sample", "Gathering", "libzstd", "The rest"], cells)
 
 
 if __name__ == "__main__":

@@ -85,10 +85,10 @@ class _Part(registry.CPUDispatcher):
         raise TypeError(f"{self.py_func.__name__} is a part of a kernel, so Python can't call it")
 
     def add_overload(self, cres: Any) -> None:
-        """Keep a routine from being copied into its caller.
+        """Keep a routine, or a kernel that another calls, from being copied into its caller.
 
-        There LLVM would check once, for all turns of the caller's loop, whether the routine's arrays overlap. For rows
-        of one array they then do, and the loop runs without vectors.
+        There LLVM would check once, for all turns of the caller's loop, whether the routine's arrays overlap. Over all
+        turns, rows of one array do seem to overlap, so the loop would run without vectors.
         """
         if not self.targetoptions["forceinline"]:
             cres.library.get_function(cres.fndesc.llvm_func_name).add_function_attribute("noinline")

@@ -88,7 +88,7 @@ def sealed(context: RunContext, sources: Sequence[Source], task: Callable[..., A
     stays bytes until both ends are known to run the same version.
     """
     content = zlib.compress(pickle.dumps((context, sources, task)), level=1)
-    # To name a graph, the scheduler spells out `bytes` for every task that has them, but only hashes a `bytearray`.
+    # To name a graph, the scheduler holds a text copy of `bytes` for each task. Of a `bytearray` it keeps only a hash.
     return bytearray(pickle.dumps(_Sealed(own_version(), content)))
 
 

@@ -54,7 +54,7 @@ _Interval = tuple[int, int]
 _Conversions = tuple[Floats, tuple[float, float], int]
 # The memory that starts with the slabs, and the rows and bytes of each.
 _Slabs = tuple[NDArray[np.uint8], int, int]
-# The address of a plane in a chunk that starts at 0, a chunk's width, and how many values on the plane to prefetch is.
+# The address of a plane in a chunk that starts at 0, a chunk's width, and the distance in values to the plane to prefetch.
 _Plane = tuple[int, int, int]
 
 # With small slabs, reading and writing take turns so often that they overlap.
@@ -194,7 +194,7 @@ def _gather_box(
                 reading = (request.file, pieces, count, depth * plane_values * itemsize, chunks_address)
                 if not request.address and read_chunks(reader, reading) < 0:
                     return False
-                # How many planes further on a shard has the start of the band that is read next.
+                # The distance in the shard, in planes, from the start of this band to that of the next.
                 to_next_band = 0
                 if bottom < ys[1]:
                     to_next_band = (bottom // height - top // height) * grid[2] * depth
