@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchwell.core.arrays import Booleans, Integers
-from patchwell.core.compiled import kernel, routine
+from patchwell.core.compiled import inner, kernel
 from patchwell.core.space.geometry import Triple
 
 # One array for each of z, y and x.
@@ -172,7 +172,7 @@ def _sum_cells(
     return rows
 
 
-@routine
+@inner
 def _add(class_id: int | np.int64, voxels: int, tally: Integers, seen: Integers, classes: int) -> int:
     """Add voxels to a class's tally. `classes` is how many are listed in `seen`, and the new number is returned."""
     seen[classes] = class_id
@@ -181,7 +181,7 @@ def _add(class_id: int | np.int64, voxels: int, tally: Integers, seen: Integers,
     return classes + int(is_new)
 
 
-@routine
+@inner
 def _add_run(ids: NDArray[np.int32], tally: Integers, seen: Integers, classes: int) -> int:
     """Add a run of class ids, as `_add` does one."""
     # This first loop vectorises, and settles the usual run, which has one class at most beside the background.
