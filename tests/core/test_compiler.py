@@ -1,13 +1,17 @@
 """The faster way to compile changes no result, and harms neither users' own numba code nor other releases of numba."""
 
 import os
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from patchwell.core.compiled import cache_files, kernel
+from patchwell.core import compiled
+from patchwell.core.compiled import cache_files, kernel, routine, stamp_of
+
+with_own_compiler = pytest.mark.skipif(not hasattr(compiled, "compiler"), reason="this numba compiles in its own way")
 
 # Both functions need the same ones of numba's own, which a process compiles once, for whoever asks first.
 PROGRAM = """
@@ -89,3 +93,31 @@ def test_a_change_in_how_numba_saves_code_only_costs_the_cache(tmp_path, monkeyp
     monkeypatch.setattr("patchwell.core.compiled._cache_files", [])
     assert kernel(doubled)(np.int64(4)) == 8
     assert cache_files() == [None]
+
+
+@with_own_compiler
+def test_a_routine_is_called_however_small(tmp_path, monkeypatch):
+    @routine
+    def halved(value):
+        return value // 2
+
+    @kernel
+    def caller(value):
+        return halved(value) + 1
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    assert caller(np.int64(8)) == 5
+    (code,) = caller.inspect_llvm().values()
+    assert re.search(r"call .*halved", code)
+
+
+@with_own_compiler
+def test_a_change_in_the_compiler_outdates_saved_code(monkeypatch):
+    @kernel
+    def doubled(value):
+        return 2 * value
+
+    monkeypatch.setattr(compiled, "_compiler_stamp", compiled._compiler_stamp.__wrapped__)
+    before = stamp_of(doubled)
+    monkeypatch.delattr(compiled.compiler._Part, "add_overload")
+    assert stamp_of(doubled) != before

@@ -6,6 +6,7 @@ import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar, cast
@@ -95,8 +96,15 @@ def stamp_of(compiled: Any) -> str:
     label the old machine code as new.
     """
     package = compiled.__module__.partition(".")[0]
+    return _digest((_compiler_stamp(), _Describer(package).describe(compiled)))
+
+
+@cache
+def _compiler_stamp() -> str:
+    """A digest of what turns every kernel into machine code."""
     versions = (numba.__version__, llvmlite.__version__, np.__version__)
-    return _digest((versions, _Describer(package).describe(compiled)))
+    makers = [compiler.make_kernel, compiler.make_part] if _IS_TESTED_RELEASE else []
+    return _digest((versions, _Describer("patchwell").describe(makers)))
 
 
 def _digest(description: object) -> str:

@@ -85,12 +85,14 @@ class _Part(registry.CPUDispatcher):
         raise TypeError(f"{self.py_func.__name__} is a part of a kernel, so Python can't call it")
 
     def add_overload(self, cres: Any) -> None:
-        """Keep a routine, or a kernel that another calls, from being copied into its caller.
+        """Keep a routine from being copied into its caller.
 
         There LLVM would check once, for all turns of the caller's loop, whether the routine's arrays overlap. Over all
         turns, rows of one array do seem to overlap, so the loop would run without vectors.
         """
-        if not self.targetoptions["forceinline"]:
+        # Of the parts, only kernels that others call count references. Some are tiny, so LLVM decides for those.
+        is_routine = not self.targetoptions["forceinline"] and not self.targetoptions["_nrt"]
+        if is_routine:
             cres.library.get_function(cres.fndesc.llvm_func_name).add_function_attribute("noinline")
         super().add_overload(cres)  # type: ignore[no-untyped-call]
 
