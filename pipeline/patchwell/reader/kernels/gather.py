@@ -54,7 +54,7 @@ _Interval = tuple[int, int]
 _Conversions = tuple[Floats, tuple[float, float], int]
 # The memory that starts with the slabs, and the rows and bytes of each.
 _Slabs = tuple[NDArray[np.uint8], int, int]
-# The address of a plane in a chunk that starts at 0, a chunk's width, and the distance in values to the plane to prefetch.
+# The address of a plane in a chunk that starts at 0, a chunk's width, and how many values ahead to prefetch.
 _Plane = tuple[int, int, int]
 
 # With small slabs, reading and writing take turns so often that they overlap.
