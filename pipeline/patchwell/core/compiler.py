@@ -94,7 +94,7 @@ class _Part(registry.CPUDispatcher):
         is_routine = not self.targetoptions["forceinline"] and not self.targetoptions["_nrt"]
         if is_routine:
             cres.library.get_function(cres.fndesc.llvm_func_name).add_function_attribute("noinline")
-        super().add_overload(cres)  # type: ignore[no-untyped-call]
+        super().add_overload(cres)
 
     def get_call_template(self, args: Any, kws: Any) -> Any:
         """numba would compile it again for each literal number that it is given. LLVM folds those just as well."""
