@@ -15,9 +15,8 @@ WITH_CODE = [page for page in PAGES if any(block.language for block in blocks_of
 @pytest.mark.parametrize("page", [page for page in WITH_CODE if page not in TESTED_ELSEWHERE])
 def test_the_page_runs(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # The server's variables must outlast this test, so they are set before the environment is saved.
+    bucket = request.getfixturevalue("bucket") if "s3://lab" in text_of(page) else None
     # The command sets Prefect's defaults in its environment.
     with patch.dict(os.environ):
-        if "s3://lab" in text_of(page):
-            run_page(page, request.getfixturevalue("bucket"))
-        else:
-            run_page(page)
+        run_page(page, bucket)
