@@ -87,12 +87,13 @@ class _Part(registry.CPUDispatcher):
     def add_overload(self, cres: Any) -> None:
         """Keep a routine from being copied into its caller.
 
-        There LLVM would check once, for all turns of the caller's loop, whether the routine's arrays overlap. Over all
-        turns, rows of one array do seem to overlap, so the loop would run without vectors.
+        LLVM vectorises a loop only if its arrays don't overlap. In a copy, it would check that once for the caller's
+        whole loop, and not for each call. Rows of one array then seem to overlap, so the slow loop would run.
         """
-        # Of the parts, only kernels that others call count references. Some are tiny, so LLVM decides for those.
-        is_routine = not self.targetoptions["forceinline"] and not self.targetoptions["_nrt"]
-        if is_routine:
+        is_inner = self.targetoptions["forceinline"]
+        # A kernel that another calls is a part too, and only it counts references. It may be tiny, so LLVM may copy it.
+        is_kernel = self.targetoptions["_nrt"]
+        if not is_inner and not is_kernel:
             cres.library.get_function(cres.fndesc.llvm_func_name).add_function_attribute("noinline")
         super().add_overload(cres)
 
